@@ -2,9 +2,8 @@
 
 #include <gtest/gtest.h>
 
-#include <cstdlib>
-
 #include "device/device.hpp"
+#include "tests/gpu.hpp"
 
 namespace attn {
 
@@ -13,11 +12,7 @@ class OnDevice : public testing::TestWithParam<const char*> {
  protected:
   void SetUp() override {
     const DeviceId id = parse_device(GetParam());
-    if (id.is_cuda() && cuda_device_count() == 0) {
-      const char* required = std::getenv("ATTN_CHECK_REQUIRE_GPU");
-      ASSERT_FALSE(required != nullptr && std::string_view(required) == "1") << "no GPU";
-      GTEST_SKIP() << "no GPU";
-    }
+    if (id.is_cuda() && cuda_device_count() == 0) return skip_for_lack_of_gpu();
     device = open_device(id);
   }
 

@@ -1,9 +1,9 @@
 #include <gtest/gtest.h>
 
-#include <cstdlib>
 #include <set>
 
 #include "kernels/common/dropout.hpp"
+#include "tests/gpu.hpp"
 #include "tests/kernels/plain.hpp"
 
 namespace attn::kernels::test {
@@ -30,8 +30,7 @@ class Conformance : public testing::TestWithParam<Shipped> {
   void SetUp() override {
     if (!plugin_.on_gpu()) return;
     const int architecture = gpu_architecture();
-    const char* required = std::getenv("ATTN_CHECK_REQUIRE_GPU");
-    ASSERT_FALSE(architecture == 0 && required != nullptr && std::string(required) == "1") << "no GPU";
+    if (architecture == 0) return skip_for_lack_of_gpu();
     if (architecture < GetParam().lowest_architecture || architecture > GetParam().highest_architecture) {
       GTEST_SKIP() << "no GPU that runs this kernel";
     }

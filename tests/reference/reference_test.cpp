@@ -1,10 +1,10 @@
 #include <gtest/gtest.h>
 
-#include <cstdlib>
 #include <limits>
 
 #include "examples.hpp"
 #include "plain.hpp"
+#include "tests/gpu.hpp"
 
 namespace attn::testing {
 namespace {
@@ -15,11 +15,7 @@ class ReferenceTest : public ::testing::TestWithParam<const char*> {
  protected:
   void SetUp() override {
     const DeviceId id = parse_device(GetParam());
-    if (id.is_cuda() && cuda_device_count() == 0) {
-      const char* required = std::getenv("ATTN_CHECK_REQUIRE_GPU");
-      ASSERT_FALSE(required != nullptr && std::string_view(required) == "1") << "no GPU";
-      GTEST_SKIP() << "no GPU";
-    }
+    if (id.is_cuda() && cuda_device_count() == 0) return skip_for_lack_of_gpu();
     device_ = open_device(id);
   }
 
