@@ -1,6 +1,7 @@
 #include "core/report.hpp"
 
 #include <algorithm>
+#include <cmath>
 
 namespace attn {
 namespace {
@@ -9,7 +10,26 @@ void add_once(std::vector<std::string>& list, const std::string& item) {
   if (std::ranges::find(list, item) == list.end()) list.push_back(item);
 }
 
+void keep_larger(double& figure, double other) {
+  if (std::isnan(other) || other > figure) figure = other;
+}
+
 }  // namespace
+
+void Coverage::add(const std::vector<Figures>& figures) {
+  for (const Figures& more : figures) {
+    const auto same = std::ranges::find(tensors, more.tensor, &Figures::tensor);
+    if (same == tensors.end()) {
+      tensors.push_back(more);
+      continue;
+    }
+    keep_larger(same->typical, more.typical);
+    keep_larger(same->worst, more.worst);
+    keep_larger(same->allowance, more.allowance);
+    same->elements += more.elements;
+    same->unchecked += more.unchecked;
+  }
+}
 
 double largest_typical(const std::vector<Figures>& figures) {
   double largest = 0;

@@ -35,6 +35,9 @@ struct Coverage {
   std::map<std::string, std::map<std::string, int64_t>> values;  ///< "dtype" -> "bf16" -> cases judged.
   std::map<std::string, int64_t> counts;  ///< Anything else: "cases", "calls", "reruns".
   std::vector<Figures> tensors;
+
+  /// Keeps each tensor's largest ratios, of which NaN is the largest, and sums its elements.
+  void add(const std::vector<Figures>& figures);
 };
 
 struct Shard {

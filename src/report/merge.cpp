@@ -4,7 +4,6 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <cmath>
 #include <set>
 
 #include "core/error.hpp"
@@ -27,20 +26,6 @@ void add(std::map<std::string, T>& sums, const std::map<std::string, T>& more) {
   for (const auto& [key, value] : more) add(sums[key], value);
 }
 
-void keep_larger(double& figure, double other) {
-  if (std::isnan(other) || other > figure) figure = other;
-}
-
-void add(std::vector<Figures>& all, const Figures& more) {
-  const auto same = std::ranges::find(all, more.tensor, &Figures::tensor);
-  if (same == all.end()) return all.push_back(more);
-  keep_larger(same->typical, more.typical);
-  keep_larger(same->worst, more.worst);
-  keep_larger(same->allowance, more.allowance);
-  same->elements += more.elements;
-  same->unchecked += more.unchecked;
-}
-
 void add(Coverage& sum, const Coverage& more) {
   add(sum.forward, more.forward);
   add(sum.backward, more.backward);
@@ -48,7 +33,7 @@ void add(Coverage& sum, const Coverage& more) {
   add(sum.refusals, more.refusals);
   add(sum.values, more.values);
   add(sum.counts, more.counts);
-  for (const Figures& figures : more.tensors) add(sum.tensors, figures);
+  sum.add(more.tensors);
 }
 
 /// One run words and orders its findings by the first case that shows each.

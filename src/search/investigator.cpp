@@ -50,22 +50,6 @@ void count_values(const Problem& problem, Coverage& coverage) {
   for (const std::string& option : feature_names(features_of(problem))) ++coverage.values["option"][option];
 }
 
-void merge_figures(const std::vector<Figures>& figures, std::vector<Figures>& into) {
-  for (const Figures& added : figures) {
-    const auto known = std::ranges::find(into, added.tensor, &Figures::tensor);
-    if (known == into.end()) {
-      into.push_back(added);
-      continue;
-    }
-    *known = {added.tensor,
-              std::max(known->typical, added.typical),
-              std::max(known->worst, added.worst),
-              std::max(known->allowance, added.allowance),
-              known->elements + added.elements,
-              known->unchecked + added.unchecked};
-  }
-}
-
 bool looks_alike(const Observation& a, const Observation& b) {
   const Finding& first = a.finding.value();
   const Finding& second = b.finding.value();
@@ -127,7 +111,7 @@ void Investigator::count(const Trial& trial, const Observation& observation) {
   coverage.backward.judged +=
       trial.problem().backward && !observation.backward_refused && !stopped_early ? 1 : 0;
   count_values(trial.problem(), coverage);
-  if (ordinary) merge_figures(observation.figures, coverage.tensors);
+  if (ordinary) coverage.add(observation.figures);
 }
 
 void Investigator::consider(const Trial& trial, const Observation& observation, int64_t number) {
