@@ -15,8 +15,9 @@ typedef struct AttnHostHooks {
   /* Called in the new worker, with a JSON object:
    *   {"kernel": "file.py:f", "device": "cuda:0", "layout": "bshd" or "", "call": "q,k,v,out" or "",
    *    "args": ["NAME=VALUE", ...]}
-   * Returns ATTN_OK and sets `kernel`; or writes `message` and returns ATTN_ERROR for bad usage (exit 2) or
-   * ATTN_UNDECIDED for something missing from the machine (exit 3). No timeout runs meanwhile. */
+   * Returns ATTN_OK, sets `kernel` and writes to `message` a JSON object of library versions; or writes the
+   * reason there and returns ATTN_ERROR for bad usage (exit 2) or ATTN_UNDECIDED for something missing from
+   * the machine (exit 3). No timeout runs meanwhile. */
   AttnStatus (*load)(const char* request, const AttnKernel** kernel, char* message, size_t message_size);
 } AttnHostHooks;
 

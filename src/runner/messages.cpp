@@ -26,7 +26,7 @@ ATTN_JSON_FIELDS(Observation, outcome, reason, backward_refused, blunt, fatal, f
 ATTN_JSON_FIELDS(Abilities, summary, devices, dtypes, features, needs, alignment, length_multiple,
                  head_dim_multiple, max_head_dim, backward)
 ATTN_JSON_FIELDS(KernelOptions, kernel, device, layout, call, args, requirements, sanitizer_log)
-ATTN_JSON_FIELDS(Loaded, abilities, device, device_description, free_memory)
+ATTN_JSON_FIELDS(Loaded, abilities, device, device_description, free_memory, versions)
 ATTN_JSON_FIELDS(DumpRequest, folder, stem, most_bytes, kernel, note, environment, script)
 ATTN_JSON_FIELDS(DumpOrder, trial, request)
 ATTN_JSON_FIELDS(Dump, case_file, script, remark)
@@ -58,6 +58,8 @@ ATTN_MESSAGE(Dump)
 std::string load_request(const KernelOptions& options) {
   return nlohmann::json(options).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
 }
+
+Versions load_answer(const char* message) { return nlohmann::json::parse(message).get<Versions>(); }
 
 std::string sanitizer_log_line(const Problem& problem, const Tensors& tensors) {
   nlohmann::json line{

@@ -17,11 +17,15 @@ struct KernelOptions {
   std::string sanitizer_log;  ///< If set, memory is as a sanitizer needs it, and each call is logged here.
 };
 
+/// Of the libraries that a kernel runs on, by name.
+using Versions = std::map<std::string, std::string>;
+
 struct Loaded {
   Abilities abilities;
   std::string device;
   std::string device_description;
   int64_t free_memory = 0;
+  Versions versions;
 };
 
 struct DumpOrder {
@@ -37,6 +41,8 @@ T decode(const std::string& body);
 
 /// The argument of AttnHostHooks::load.
 std::string load_request(const KernelOptions& options);
+/// What it answers when it succeeds.
+Versions load_answer(const char* message);
 /// One line of KernelOptions::sanitizer_log.
 std::string sanitizer_log_line(const Problem& problem, const Tensors& tensors);
 

@@ -51,18 +51,23 @@ bool runs_on(const Abilities& abilities, DeviceId::Kind kind) {
   return (abilities.devices >> static_cast<int>(kind) & 1U) != 0;
 }
 
-AttnKernel load_through(const AttnHostHooks& hooks, const KernelOptions& options) {
+struct Hosted {
+  AttnKernel kernel;
+  Versions versions;
+};
+
+Hosted load_through(const AttnHostHooks& hooks, const KernelOptions& options) {
   const AttnKernel* table = nullptr;
   std::vector<char> message(64 << 10);
   const AttnStatus status =
       hooks.load(load_request(options).c_str(), &table, message.data(), message.size() - 1);
   if (status == ATTN_ERROR) throw InputError(message.data());
   if (status != ATTN_OK) throw Inconclusive(message.data());
-  return checked_table(*table, options.kernel);
+  return {checked_table(*table, options.kernel), load_answer(message.data())};
 }
 
 /// Fills in the device, if none was named.
-AttnKernel load(const AttnHostHooks& hooks, KernelOptions& options) {
+Hosted load(const AttnHostHooks& hooks, KernelOptions& options) {
   const auto choose_device = [&](bool cpu, bool cuda) {
     if (options.device.empty()) options.device = cuda && (!cpu || cuda_device_count() > 0) ? "cuda:0" : "cpu";
   };
@@ -73,7 +78,7 @@ AttnKernel load(const AttnHostHooks& hooks, KernelOptions& options) {
   const AttnKernel kernel = load_kernel(options.kernel, package_folder() / "kernels");
   const Abilities abilities = abilities_of(kernel);
   choose_device(runs_on(abilities, DeviceId::Kind::cpu), runs_on(abilities, DeviceId::Kind::cuda));
-  return kernel;
+  return {.kernel = kernel};
 }
 
 Observation after_fault(const DeviceFault& fault, std::optional<Pass> pass) {
@@ -95,7 +100,7 @@ void serve(const Channel& channel, const AttnHostHooks& hooks) {
   const Channel::Received first = channel.receive();
   if (first.kind != Message::load) return;
   auto options = decode<KernelOptions>(first.body);
-  const AttnKernel kernel = load(hooks, options);
+  const auto [kernel, versions] = load(hooks, options);
   Abilities abilities = abilities_of(kernel);
   for (const std::string& item : options.requirements) add_requirement(abilities, item);
   const DeviceId id = parse_device(options.device);
@@ -106,8 +111,8 @@ void serve(const Channel& channel, const AttnHostHooks& hooks) {
   const std::unique_ptr<Device> device = open_device(id);
   Reporter reporter(channel, options.sanitizer_log);
   Instrument instrument(*device, kernel, abilities, reporter, !options.sanitizer_log.empty());
-  reporter.send(Message::answer,
-                encode(Loaded{abilities, name_of(id), device->description(), device->free_memory()}));
+  reporter.send(Message::answer, encode(Loaded{abilities, name_of(id), device->description(),
+                                               device->free_memory(), versions}));
 
   for (Channel::Received order = channel.receive(); order.kind != Message::closed;
        order = channel.receive()) {

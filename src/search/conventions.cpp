@@ -73,6 +73,7 @@ void describe_kernel(Session& session) {
   session.report.environment["device"] = loaded.device_description;
   session.report.environment["kernel"] = session.filing.request.kernel;
   session.report.environment["call"] = loaded.abilities.summary;
+  session.report.environment.insert(loaded.versions.begin(), loaded.versions.end());
   if (needs_python(session.filing.request.kernel))
     session.report.results.push_back({"call", loaded.abilities.summary});
   for (const auto& [name, value] : session.report.environment)

@@ -41,6 +41,23 @@ def test_back_ends_pass_ordinary_cases(backend, device):
     assert report.coverage["forward"]["judged"] > 0 and report.coverage["backward"]["judged"] > 0
 
 
+@pytest.mark.parametrize(
+    ("backend", "device"), [("math", "cpu"), pytest.param("cudnn", "cuda", marks=pytest.mark.gpu)]
+)
+def test_reports_and_case_files_name_the_versions(backend, device):
+    import torch
+
+    report = attn_check.check(
+        kernel=f"torch:{backend}", probe="reference", device=device, dump=True, out="cases", **SMALL
+    )
+    assert report.environment["pytorch"] == torch.__version__
+    assert report.environment.get("cudnn") == (
+        str(torch.backends.cudnn.version()) if backend == "cudnn" else None
+    )
+    (case_file,) = Path("cases").glob("*.h5")
+    assert torch.__version__.encode() in case_file.read_bytes()
+
+
 def test_a_back_end_that_does_not_take_a_case_never_falls_back():
     report = attn_check.check(kernel="torch:flash", v_dim=32, device="cpu", **SMALL)
     assert report.verdict == "inconclusive"

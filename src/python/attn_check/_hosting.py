@@ -73,7 +73,9 @@ class _Host:
         try:
             if self._without_torch:
                 raise Inconclusive(self._without_torch)
-            kernel[0] = self._table_for(json.loads(request))
+            options = json.loads(request)
+            kernel[0] = self._table_for(options)
+            _abi.write_message(message, message_size, json.dumps(_versions(options["kernel"])))
             return _abi.OK
         except (InputError, Inconclusive) as error:
             _abi.write_message(message, message_size, str(error))
@@ -115,6 +117,15 @@ class _Host:
         )
         self._note_imports()
         return ctypes.addressof(self._kernel.table)
+
+
+def _versions(kernel: str) -> dict[str, str]:
+    import torch
+
+    versions = {"pytorch": torch.__version__, "triton": getattr(sys.modules.get("triton"), "__version__", "")}
+    if kernel == "torch:cudnn" and torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        versions["cudnn"] = torch.backends.cudnn.version()  # type: ignore[no-untyped-call]
+    return {name: str(version) for name, version in versions.items() if version}
 
 
 def _with_allocator(part: str, device_type: str) -> ctypes.CDLL:
