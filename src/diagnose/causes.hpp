@@ -11,6 +11,9 @@ inline std::string matches(std::string_view how) {
   return std::string("the result matches attention ").append(how);
 }
 
+/// A few weights suit some scale or limit, whatever made them.
+inline bool has_few_weights(const Problem& p) { return p.batch * p.heads * p.q_len * (p.kv_len - 1) < 16; }
+
 /// Readings that differ from the given one in causality or alignment alone, with the flags that select them.
 std::vector<std::pair<Diagnosis, Change>> other_causal_readings(const Problem& problem);
 
@@ -22,6 +25,7 @@ void try_band_edges(Refit& refit);
 void try_scales(Refit& refit);
 void try_lost_keys(Refit& refit);
 void try_factors(Refit& refit);
+void try_finite_logits(Refit& refit);
 void try_roundings(Refit& refit);
 /// These explain no error value for value, so they come only when nothing else fits.
 void try_wider_allowances(Refit& refit);

@@ -16,7 +16,7 @@ std::optional<Diagnosis> diagnose(Device& device, const Problem& problem, const 
 
   Refit refit(std::move(given), seconds);
   for (const auto family : {try_conventions, try_options, try_storage, try_tile_edges, try_band_edges,
-                            try_scales, try_lost_keys, try_factors}) {
+                            try_scales, try_lost_keys, try_factors, try_finite_logits}) {
     if (refit.open()) family(refit);
   }
   if (!refit.open()) refit.settle();

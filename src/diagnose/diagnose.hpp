@@ -18,6 +18,9 @@ struct Diagnosis {
   bool operator==(const Diagnosis&) const = default;
 };
 
+/// The key of two causes that one clamp of the logits gives, in different cases.
+inline constexpr const char* kLevelledLogits = "levelled-logits";
+
 /// Tries other readings of the problem, and returns the first under which every result is within its
 /// allowance. Returns nothing if none fits, or if the results are right as they are.
 ///

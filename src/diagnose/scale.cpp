@@ -78,9 +78,7 @@ struct KnownScale {
 
 /// `also` names the reading's other departure, if it has one.
 void try_fitted_scale(Refit& refit, const Diagnosis& also, const Change& change) {
-  // A few weights suit some scale, whatever made them.
-  const Problem& p = refit.problem();
-  if (!refit.open() || p.batch * p.heads * p.q_len * (p.kv_len - 1) < 16) return;
+  if (!refit.open() || has_few_weights(refit.problem())) return;
   const double asked = refit.problem().softmax_scale();
   const auto size = static_cast<double>(refit.problem().head_dim);
   const KnownScale starts[] = {{asked, ""},
@@ -119,7 +117,12 @@ void try_fitted_scale(Refit& refit, const Diagnosis& also, const Change& change)
   if (!(best.squares < (refit.beyond_worst() ? 0.98 : 0.9) * unchanged.squares)) return;
   reading.problem.scale = best.scale;
   if (refit.is_promising(reading)) {
-    if (std::abs(best.scale) < 1e-4 * std::abs(asked)) offer(0, ", so that all keys have the same weight");
+    if (also.key.empty() && std::abs(best.scale) < 1e-4 * std::abs(asked)) {
+      refit.offer(
+          {kLevelledLogits,
+           matches("in which all keys weigh the same, as after a clamp of the logits or a scale of 0")},
+          [](Reading& r) { r.problem.scale = 0; });
+    }
     ScaleFit::is_as_good(start, best) ? offer(start.scale, meaning) : offer(fit.shortest(best), "");
   }
   // With large logits a gradient asks for more digits than out can give.

@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "core/text.hpp"
+#include "diagnose/diagnose.hpp"
 #include "search/triage.hpp"
 
 namespace attn {
@@ -65,6 +66,11 @@ std::string needs_line(const Failure& failure) {
                      failure.irrelevant.size() == 1 && failure.irrelevant[0].back() != 's' ? "does" : "do");
 }
 
+/// Other faults come near to these causes in some of their cases.
+bool is_vague(const Finding& symptom) {
+  return symptom.key.ends_with("wrong-scale") || symptom.key.ends_with(kLevelledLogits);
+}
+
 /// A kernel with a known shortcut is sometimes a little further off than the refit of that shortcut allows.
 /// One that rounds on its way to a score loses any number of digits once the values are extreme.
 bool follows_from_shortcut(const Failure& failure, const Finding& shortcut) {
@@ -76,7 +82,7 @@ bool follows_from_shortcut(const Failure& failure, const Finding& shortcut) {
   };
   if (symptom.code == Code::low_precision) return generality(symptom) < generality(shortcut);
 
-  const bool named = failure.observation.diagnosed && !symptom.key.ends_with("wrong-scale");
+  const bool named = failure.observation.diagnosed && !is_vague(symptom);
   if (symptom.code != Code::mismatch || failure.blamed() != nullptr || named) return false;
   const std::vector<Figures>& figures = failure.observation.figures;
   const auto within = [&](double Figures::* ratio, double limit) {
@@ -96,7 +102,7 @@ bool Failure::follows_from(const Failure& known) const {
   if (known.symptom().code == Code::low_precision) return follows_from_shortcut(*this, known.symptom());
   // An error that needs nothing special comes near to fitting a wrong scale, or a shortcut, in its mildest
   // cases.
-  const bool is_loose_fit = symptom().code == Code::low_precision || symptom().key.ends_with("wrong-scale");
+  const bool is_loose_fit = symptom().code == Code::low_precision || is_vague(symptom());
   if (is_loose_fit && known.symptom().code == Code::mismatch && known.needs.empty() && !known.settled &&
       !known.observation.diagnosed) {
     return !known.follows_from(*this);
