@@ -11,6 +11,7 @@
 #include <chrono>
 #include <csignal>
 #include <cstring>
+#include <fstream>
 #include <thread>
 
 #include "core/error.hpp"
@@ -109,6 +110,13 @@ Ending Process::wait() {
     if (waitpid(id_, &status, 0) >= 0 || errno != EINTR) ending_ = Ending::from_wait_status(status);
   }
   return *ending_;
+}
+
+int64_t resident_bytes(pid_t process) {
+  int64_t mapped = 0;
+  int64_t resident = 0;
+  std::ifstream(fmt::format("/proc/{}/statm", process)) >> mapped >> resident;
+  return resident * sysconf(_SC_PAGESIZE);
 }
 
 std::filesystem::path package_folder() {

@@ -51,6 +51,9 @@ class Process {
   std::optional<Ending> ending_;
 };
 
+/// 0 if the process is gone.
+int64_t resident_bytes(pid_t process);
+
 /// The folder of libattn_check.so, which is the Python package's and also holds bin/, kernels/ and torch/.
 std::filesystem::path package_folder();
 /// The attn-check program.

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <spdlog/spdlog.h>
 
+#include <algorithm>
 #include <csignal>
 
 #include "core/error.hpp"
@@ -13,6 +14,20 @@ namespace {
 
 constexpr double kNever = std::numeric_limits<double>::infinity();
 constexpr size_t kLongestHistory = 256;
+/// Far more than a kernel needs for the few elements of a far trial.
+constexpr int64_t kFilledSpan = int64_t{256} << 20;
+
+bool is_far(const Trial& trial) {
+  return std::ranges::any_of(trial.placements.items, [](const Placement& at) { return at.far_axis >= 0; });
+}
+
+Observation hang_in(const char* pass, double timeout) {
+  return {
+      .fatal = true,
+      .finding = Finding{.code = Code::hang,
+                         .message = fmt::format("the {} pass does not end within {:.3g} s", pass, timeout),
+                         .pass = pass}};
+}
 
 }  // namespace
 
@@ -83,6 +98,8 @@ Observation Supervisor::await(const Trial& trial) {
   const double timeout = timeout_for(trial);
   // On a GPU the driver may compile a module inside the first launch, which it does not tell us.
   const double until_launched = on_gpu() && !timeout_ && !timeout_limit_ ? 6 * timeout : timeout;
+  const bool far = !on_gpu() && is_far(trial);
+  const int64_t resident = far ? resident_bytes(worker().id) : 0;
   const char* pass = nullptr;
   double patience = kNever;
   double compiling = 0;
@@ -113,20 +130,21 @@ Observation Supervisor::await(const Trial& trial) {
         throw InputError(message.body);
       case Message::inconclusive:
         return {.outcome = Outcome::undecided, .reason = message.body};
+      case Message::timed_out:
+        // A right kernel may fill a buffer that has a tensor's strides, as the gradient of as_strided does.
+        if (far && resident_bytes(worker().id) - resident > kFilledSpan) {
+          return {.outcome = Outcome::refused,
+                  .reason = "it runs out of time while it fills the memory that far strides span",
+                  .fatal = true};
+        }
+        return hang_in(pass, patience);
       default:
-        return lose_worker(pass, message.kind == Message::timed_out, patience);
+        return lose_worker(pass);
     }
   }
 }
 
-Observation Supervisor::lose_worker(const char* pass, bool hung, double timeout) {
-  if (hung) {
-    return {
-        .fatal = true,
-        .finding = Finding{.code = Code::hang,
-                           .message = fmt::format("the {} pass does not end within {:.3g} s", pass, timeout),
-                           .pass = pass}};
-  }
+Observation Supervisor::lose_worker(const char* pass) {
   const Ending ending = nursery_.reap(worker());
   worker_.reset();
   if (pass == nullptr || ending.signal == SIGKILL) {

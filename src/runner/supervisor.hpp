@@ -34,7 +34,7 @@ class Supervisor {
  private:
   Worker& worker();
   Observation await(const Trial& trial);
-  Observation lose_worker(const char* pass, bool hung, double timeout);
+  Observation lose_worker(const char* pass);
   double timeout_for(const Trial& trial) const;
 
   Nursery nursery_;

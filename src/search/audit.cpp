@@ -194,7 +194,7 @@ class Audit {
       if (!space.pins.allow(trial.problem()) || broken_limit(session_.supervisor.abilities(), trial))
         continue;
       if (!options_.cases &&
-          (investigator_.is_doomed(trial) || (taken > 0 && spent() + reserved() > options_.budget)))
+          (investigator_.is_doomed(trial) || (taken + refused > 0 && spent() + reserved() > options_.budget)))
         continue;
       // A refusal costs little, and leaves room for another trial.
       ++(investigator_.run(trial, number).outcome == Outcome::refused ? refused : taken);

@@ -111,6 +111,22 @@ def test_scratch_that_the_function_allocates_is_guarded_and_workers_share_one_im
     assert len(set(workers)) > 1 and len(set(hosts)) == 1
 
 
+@pytest.mark.parametrize(("filled", "codes"), [(2**29, set()), (0, {"hang"})])
+def test_filling_a_far_span_is_no_hang(filled, codes):
+    source = f"""
+        import time
+        def f(q, k, v):
+            if k.stride(0) > 2**31:
+                span = b"1" * {filled}
+                time.sleep(30)
+            return plain(q, k, v)
+    """
+    flags = dict(shape=(2, 1, 1, 8), probe="far", no_backward=True, timeout=3)
+    report = attn_check.audit(kernel(source), cases=1, device="cpu", **flags)
+    assert errors(report) == codes
+    assert ("far strides span" in str(report)) == (filled > 0)
+
+
 def test_the_other_layout_is_named_with_the_flag_to_pass():
     source = "def f(q, k, v): return plain(*(x.transpose(1, 2) for x in (q, k, v))).transpose(1, 2)"
     (finding,) = attn_check.audit(kernel(source), cases=1, device="cpu").findings
@@ -160,6 +176,25 @@ def test_a_wrong_head_is_one_finding_even_where_its_mask_cannot_be_read():
     flags = dict(shape=(1, 3, 2, 8), kv_len=2048, probe="reference", no_backward=True)
     report = attn_check.audit(kernel(source), cases=2, device="cpu", **flags)
     assert [finding.code for finding in report.findings] == ["wrong-mask"]
+
+
+@pytest.mark.parametrize(
+    ("scores", "cause"),
+    [
+        ("s.clamp(-50, 50).masked_fill(hidden, -torch.inf)", "clamp"),
+        ("s.masked_fill(hidden, -1e4)", "finite number, not -inf"),
+    ],
+)
+def test_a_finite_stand_in_for_infinity_is_one_finding_with_its_cause(scores, cause):
+    source = f"""
+    def f(q, k, v):
+        s = q.double() @ k.double().mT / q.shape[3] ** 0.5
+        hidden = torch.ones(s.shape[2:], dtype=torch.bool).triu(1)
+        return ({scores}.softmax(3) @ v.double()).to(q.dtype)
+    """
+    flags = dict(shape=(1, 2, 64, 32), dtype="fp32", causal=True, probe="values", no_backward=True)
+    (finding,) = attn_check.audit(kernel(source), cases=4, device="cpu", **flags).findings
+    assert cause in finding.cause
 
 
 @pytest.mark.parametrize(
