@@ -33,7 +33,8 @@ Probe empty_probe() {
           .question = "does it cope with no keys, no queries and no batch?",
           .derive = derive,
           .share = 4,
-          .trials = 3};
+          .trials = 3,
+          .at_edges = true};
 }
 
 }  // namespace attn

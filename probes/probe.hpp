@@ -29,7 +29,7 @@ struct Probe {
   int share = 1;      ///< Its share of an audit's cases,
   size_t trials = 1;  ///< and how many trials it gets of each.
   bool in_check = false;
-  bool at_edges = false;  ///< Most of its cases end in partial tiles, and more have slots to spare.
+  bool at_edges = false;  ///< Most of its cases end in partial tiles; more are ragged, with spare slots.
   uint64_t wants = 0;     ///< Features that its cases must have,
   uint64_t avoids = 0;    ///< and must not.
 };
