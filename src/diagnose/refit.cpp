@@ -11,6 +11,8 @@ constexpr int64_t kFocusRows = 16;
 constexpr double kHugeError = 1e100;
 /// A reading that leaves so little of the error has no rival.
 constexpr double kDecisiveShare = 0.01;
+/// One that leaves so little is right even where its allowances are too wide to say so, as on junk keys.
+constexpr double kProvingShare = 1e-8;
 /// A later, less simple reading goes first only if it leaves this much less.
 constexpr double kClearlyLess = 0.7;
 
@@ -178,6 +180,7 @@ void Refit::offer(const Diagnosis& cause, const Change& change, double limit) {
   Candidate candidate{cause, given_};
   change(candidate.reading);
   candidate.share = screen(candidate.reading);
+  candidate.proven = candidate.share < kProvingShare;
   if (candidate.share > (may_be_rounding() ? kDecisiveShare : limit)) return;
   if (candidate.share > kDecisiveShare) return waiting_.push_back(std::move(candidate));
   judge(candidate);
