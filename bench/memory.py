@@ -25,15 +25,14 @@ RUNS = {
 }
 
 
-def members(process: int) -> list[int]:
+def members(process: int) -> dict[int, int]:
     """The resident MiB of a process and of each that descends from it."""
-    sizes = []
+    sizes = {}
     with contextlib.suppress(OSError):
-        pages = int(Path(f"/proc/{process}/statm").read_text().split()[1])
-        sizes.append(pages * 4 // 1024)
+        sizes[process] = int(Path(f"/proc/{process}/statm").read_text().split()[1]) * 4 // 1024
         found = subprocess.run(["pgrep", "-P", str(process)], capture_output=True, text=True, check=False)
         for child in found.stdout.split():
-            sizes += members(int(child))
+            sizes |= members(int(child))
     return sizes
 
 
@@ -52,12 +51,14 @@ def watch(name: str) -> None:
     ):
         end = time.monotonic() + seconds
         while time.monotonic() < end and run.poll() is None:
-            samples["host"].append(sum(members(run.pid)))
+            samples["host"].append(sum(members(run.pid).values()))
             samples["GPU"] += [gpu_mib()] if KERNEL == "cuda" else []
             time.sleep(seconds / 200)
-        lasted = run.poll() is None
+        lasted, processes = run.poll() is None, members(run.pid)
         run.send_signal(signal.SIGINT)
         print(f"{name} on {KERNEL} | {run.communicate()[0].decode().splitlines()[-1]}", flush=True)
+    left = sum(bool(members(process)) for process in processes)
+    print_row("processes left after Ctrl-C", str(left), f"of {len(processes)}", "", "0", left == 0)
     for place, sizes in samples.items():
         if fifth := len(sizes) // 5:
             early, late = statistics.median(sizes[fifth : 2 * fifth]), statistics.median(sizes[-fifth:])
