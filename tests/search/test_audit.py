@@ -21,6 +21,14 @@ def test_the_healthy_gpu_kernels_are_clean(report_of, kernel):
     assert set(report["codes"]) <= {"nondeterministic"}
 
 
+@pytest.mark.gpu
+@pytest.mark.alone
+def test_too_little_gpu_memory_is_no_finding(report_of):
+    report = report_of("check", "--kernel", "cuda", "--shape", "4096,32,8192,128")
+    assert (report["exit"], report["codes"]) == (3, [])
+    assert "memory" in report["inconclusive"][0]
+
+
 def test_a_seed_repeats_and_another_differs(report_of):
     first, again, other = (
         report_of("audit", "--kernel", "cpu", "--cases", 4, "--seed", seed, *SMALL)["coverage"]

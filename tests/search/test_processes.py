@@ -30,16 +30,17 @@ def wait_until(condition):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 @pytest.mark.parametrize("command", [["audit", "--budget", "10m"], ["sweep", "--seeds", "100000"]])
-def test_a_signal_ends_every_process(build_folder, tmp_path, command, number):
+@pytest.mark.parametrize("kernel", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_signal_ends_every_process(build_folder, tmp_path, kernel, command, number):
     mark = str(tmp_path)
-    words = [build_folder / "bin/attn-check", *command, "--kernel", "cpu", "--json", "-"]
+    words = [build_folder / "bin/attn-check", *command, "--kernel", kernel, "--json", "-"]
     environment = os.environ | {"RUN_MARK": mark, "SPDLOG_LEVEL": "debug"}
     with subprocess.Popen(
         words, cwd=tmp_path, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE
     ) as run:
         for _ in range(3):
             run.stderr.readline()
-        assert len(marked_processes(mark)) == 3
+        assert len(marked_processes(mark)) >= 3  # The supervisor, the host and a worker.
         run.send_signal(number)
         output, _ = run.communicate(timeout=60)
     assert wait_until(lambda: not marked_processes(mark))

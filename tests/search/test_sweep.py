@@ -58,6 +58,7 @@ def test_saved_inputs_are_swept(report_of):
 
 
 @pytest.mark.gpu
+@pytest.mark.alone
 def test_a_hung_kernel_is_reported_and_the_sweep_goes_on(report_of):
     report = report_of(
         "sweep", "--kernel", "cuda+deadlock", "--shape", "1,1,65,64", "--seeds", 2, "--timeout", 1
