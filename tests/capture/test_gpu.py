@@ -30,6 +30,7 @@ def start_replay(command, finding):
     return command.start(*shlex.split(finding["replay"])[1:])
 
 
+@pytest.mark.alone
 def test_the_host_never_waits_and_reused_buffers_are_copied_in_time():
     q, k, v = (tensor.detach() for tensor in inputs(2, 4, 256, 64))
     with attn_check.capture() as run, torch.cuda.stream(torch.cuda.Stream()):

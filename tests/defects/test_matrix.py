@@ -79,6 +79,7 @@ ON_GPU = {
     "hopper+early-release": ("race", ""),
 }
 MATRIX = {f"cpu+{name}": expected for name, expected in ON_CPU.items()} | ON_GPU
+ALONE = {"cuda+stale-shared", "cuda+deadlock"}
 WARNINGS = {"low-precision", "batch-variant", "masked-nan"}
 
 
@@ -87,14 +88,18 @@ def test_the_matrix_lists_every_planted_defect(cli):
     assert {f"cpu+{name}" for name in ON_CPU} <= listed <= set(MATRIX)
 
 
-@pytest.mark.parametrize(
-    "kernel", [pytest.param(name, marks=[pytest.mark.gpu] * (name in ON_GPU)) for name in MATRIX]
-)
+def marks_of(kernel):
+    return [pytest.mark.gpu] * (kernel in ON_GPU) + [pytest.mark.alone] * (kernel in ALONE)
+
+
+@pytest.mark.parametrize("kernel", [pytest.param(name, marks=marks_of(name)) for name in MATRIX])
 def test_audit_names_the_defect_and_its_case_file_replays_it(report_of, kernel):
     codes, words = MATRIX[kernel]
     strict = ["--strict"] if codes.split()[0] in WARNINGS else []
     timeout = ["--timeout", 3] if codes == "hang" else []
-    report = report_of("audit", "--kernel", kernel, "--cases", 3000, "--fail-fast", *strict, *timeout)
+    # A large case would take the memory of the tests that run beside this one.
+    flags = ["--cases", 3000, "--skip", "large", "--fail-fast"]
+    report = report_of("audit", "--kernel", kernel, *flags, *strict, *timeout)
     assert report["exit"] == 1
     finding = report["findings"][0]
     assert finding["code"] in codes.split(), finding

@@ -28,6 +28,7 @@ def test_a_result_that_points_at_freed_memory(errors):
     assert (finding["code"], finding["tensor"]) == ("invalid-output", "out")
 
 
+@pytest.mark.alone
 @pytest.mark.parametrize(("defect", "batch"), [("index-32", 768), ("index-u32", 512)])
 def test_32_bit_offsets_at_full_size(errors, defect, batch):
     shape = f"{batch},8,2048,256"

@@ -39,6 +39,7 @@ def test_stays_quiet(report_of, probe):
 
 
 @pytest.mark.gpu
+@pytest.mark.alone
 @pytest.mark.parametrize(
     ("probe", "defect", "code"),
     [
