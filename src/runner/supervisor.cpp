@@ -13,6 +13,7 @@ namespace attn {
 namespace {
 
 constexpr double kNever = std::numeric_limits<double>::infinity();
+constexpr double kUsualStart = 1;
 constexpr size_t kLongestHistory = 256;
 /// Far more than a kernel needs for the few elements of a far trial.
 constexpr int64_t kFilledSpan = int64_t{256} << 20;
@@ -72,6 +73,8 @@ Observation Supervisor::run(const Trial& trial) {
   if (bytes_of(trial) > 1 << 30) nursery_.settle();
   const bool fresh = !worker_used_ || !worker_;
   worker().channel.send(Message::run, encode(trial));
+  // The host imports slow modules before it forks the second worker, and a user's module may compile.
+  if (fresh) compile_seconds_ += std::max(watch.seconds() - kUsualStart, 0.0);
   if (!std::exchange(worker_used_, true)) history_.clear();
   history_.insert(history_.end(), trial.earlier.begin(), trial.earlier.end());
   history_.push_back(trial);
