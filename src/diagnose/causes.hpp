@@ -29,5 +29,7 @@ void try_finite_logits(Refit& refit);
 void try_roundings(Refit& refit);
 /// These explain no error value for value, so they come only when nothing else fits.
 void try_wider_allowances(Refit& refit);
+/// One of those.
+void try_rounded_dp(Refit& refit);
 
 }  // namespace attn::diagnosis

@@ -5,16 +5,16 @@
 namespace attn {
 
 std::optional<Diagnosis> diagnose(Device& device, const Problem& problem, const Tensors& tensors,
-                                  double seconds, bool replay) {
+                                  double seconds, Inputs inputs) {
   using namespace diagnosis;
   Reading given{&device, problem, {}, ErrorModel::standard(problem)};
-  given.model.replay = replay;
+  given.model.replay = inputs == Inputs::replayed;
   for (const Role role : kRoles) {
     if (problem.uses(role)) given.tensors[role] = tensors[role];
   }
   given.keep_results({Role::out, Role::lse, Role::dq, Role::dk, Role::dv});
 
-  Refit refit(std::move(given), seconds);
+  Refit refit(std::move(given), seconds, inputs != Inputs::any);
   for (const auto family : {try_conventions, try_options, try_storage, try_tile_edges, try_band_edges,
                             try_scales, try_lost_keys, try_factors, try_finite_logits}) {
     if (refit.open()) family(refit);

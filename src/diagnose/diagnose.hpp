@@ -21,12 +21,19 @@ struct Diagnosis {
 /// The key of two causes that one clamp of the logits gives, in different cases.
 inline constexpr const char* kLevelledLogits = "levelled-logits";
 
+/// Whether the rounding errors of a result can line up.
+enum class Inputs {
+  any,
+  independent,
+  replayed,  ///< V and dO are independent, as ErrorModel::replay has it.
+};
+
 /// Tries other readings of the problem, and returns the first under which every result is within its
 /// allowance. Returns nothing if none fits, or if the results are right as they are.
 ///
 /// `tensors` lie on `device`: the inputs, the dropout mask if any, and the results that exist. After
-/// `seconds` only the few shortcuts are still tried. `replay` is ErrorModel's.
+/// `seconds` only the few shortcuts are still tried.
 std::optional<Diagnosis> diagnose(Device& device, const Problem& problem, const Tensors& tensors,
-                                  double seconds, bool replay = false);
+                                  double seconds, Inputs inputs = Inputs::any);
 
 }  // namespace attn

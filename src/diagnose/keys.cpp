@@ -186,6 +186,20 @@ void try_losing(Refit& refit, const char* key, Range keys, bool from_diagonal) {
   }
 }
 
+/// Where the padding takes all the weight, nothing tells how long it is, or that it is padding at all.
+std::string padding_text(const Excerpt& focus, int64_t keys) {
+  const Excerpt::Values& values = focus.given();
+  const auto vanishes = [](double expected, double error) {
+    return std::abs(expected + error) <= 1e-6 * std::abs(expected);
+  };
+  if (std::ranges::equal(values.expected, values.error, vanishes)) {
+    return "no key has any weight: the scores overflow to -inf, or unmasked padding in the last key tile "
+           "outweighs them";
+  }
+  return matches(fmt::format("with {} of zeros added: the padding of the last key tile is not masked",
+                             counted(keys, "key")));
+}
+
 }  // namespace
 
 void try_tile_edges(Refit& refit) {
@@ -211,11 +225,8 @@ void try_tile_edges(Refit& refit) {
           });
     }
     if (!hides_padding && is_new(tile, length - tail + tile)) {
-      refit.offer(
-          {"padding-attended",
-           matches(fmt::format("with {} of zeros added: the padding of the last key tile is not masked",
-                               counted(tile - tail, "key")))},
-          [tile](Reading& r) { r.late_change = [tile](Reading& part) { pad_keys(part, tile); }; });
+      refit.offer({"padding-attended", padding_text(refit.focus(), tile - tail)},
+                  [tile](Reading& r) { r.late_change = [tile](Reading& part) { pad_keys(part, tile); }; });
     }
   }
 }

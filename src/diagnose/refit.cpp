@@ -13,15 +13,13 @@ constexpr double kHugeError = 1e100;
 constexpr double kDecisiveShare = 0.01;
 /// One that leaves so little is right even where its allowances are too wide to say so, as on junk keys.
 constexpr double kProvingShare = 1e-8;
+/// How far a shortcut's errors may exceed the typical allowance that stands for them.
+constexpr double kRoughModel = 2;
 /// A later, less simple reading goes first only if it leaves this much less.
 constexpr double kClearlyLess = 0.7;
 
 double excess_of(const Comparison& comparison) {
   return std::max(comparison.typical.ratio, comparison.worst.ratio);
-}
-
-const Dims& worst_index(const Comparison& c) {
-  return c.worst.ratio > c.typical.ratio ? c.worst.index : c.typical.index;
 }
 
 /// Among the first keys of a reading of one KV head.
@@ -112,6 +110,11 @@ Comparisons compare_results(const Reading& reading) {
   return comparisons;
 }
 
+const Dims& worst_index(const Comparison& comparison) {
+  return comparison.worst.ratio > comparison.typical.ratio ? comparison.worst.index
+                                                           : comparison.typical.index;
+}
+
 bool is_diffuse(const Comparison& comparison) {
   // Rounding has a short tail, so that many rows come near the worst. Rows with no error at all do not count.
   const auto rows_above = [&](double ratio) {
@@ -120,8 +123,11 @@ bool is_diffuse(const Comparison& comparison) {
   return 20 * rows_above(0.4 * comparison.typical.ratio) >= rows_above(0.05);
 }
 
-Refit::Refit(Reading given, double seconds)
-    : given_(std::move(given)), seconds_(seconds), comparisons_(compare_results(given_)) {
+Refit::Refit(Reading given, double seconds, bool independent)
+    : given_(std::move(given)),
+      seconds_(seconds),
+      independent_(independent),
+      comparisons_(compare_results(given_)) {
   choose_focus();
 }
 
@@ -206,8 +212,10 @@ void Refit::settle() {
 Refit::Fit Refit::fit_of(const Candidate& candidate) const {
   Fit fit = Fit::typical;
   const auto weigh = [&](const Comparison& c) {
-    // A shortcut is only a warning, so it may leave no local fault behind.
-    const bool loose = beyond_worst() && (!candidate.cause.shortcut || is_diffuse(c));
+    // A shortcut is only a warning, so it may leave no fault behind: no local one, and none that hides in
+    // the worst-case allowance of a long sum whose errors cannot line up.
+    const bool is_rounding = is_diffuse(c) && (!independent_ || c.typical.ratio <= kRoughModel);
+    const bool loose = beyond_worst() && (!candidate.cause.shortcut || is_rounding);
     if (c.typical.ratio > 1) fit = std::min(fit, loose ? Fit::worst : Fit::none);
     if (c.worst.ratio > 1 || c.non_finite > 0 || c.lost_nans > 0) fit = Fit::none;
   };

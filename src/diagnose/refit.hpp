@@ -46,7 +46,7 @@ class Excerpt {
 /// The search for a reading that fits. Causes offer readings, simplest first.
 class Refit {
  public:
-  Refit(Reading given, double seconds);
+  Refit(Reading given, double seconds, bool independent);
 
   void lift_time_limit() { seconds_ = std::numeric_limits<double>::infinity(); }
 
@@ -96,6 +96,7 @@ class Refit {
   Reading given_;
   std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
   double seconds_;
+  bool independent_;
   Comparisons comparisons_;
   std::optional<Excerpt> focus_, forward_;
   bool keys_repeat_ = false;
@@ -106,6 +107,8 @@ class Refit {
 
 /// Of each result of a reading that has no late change.
 Comparisons compare_results(const Reading& reading);
+/// Of the element that is furthest beyond either allowance.
+const Dims& worst_index(const Comparison& comparison);
 /// Whether an excess is the tail of an error that many rows share, not the fault of a few.
 bool is_diffuse(const Comparison& comparison);
 

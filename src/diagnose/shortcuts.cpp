@@ -226,6 +226,7 @@ void try_roundings(Refit& refit) {
 void try_wider_allowances(Refit& refit) {
   if (size_of(refit.problem().dtype) != 2 || refit.may_be_rounding()) return;
   try_rounded_scores(refit);
+  if (!refit.answer()) try_rounded_dp(refit);
   if (!refit.answer()) try_narrow_sums(refit);
 }
 

@@ -171,8 +171,10 @@ void explain(Device& device, const Assessment& assessment, const Problem& proble
   }
   if (assessment.grade > Grade::beyond_worst) return;
   const Fetched part = fetch(device, assessment.part, tensors, on_device);
-  const auto diagnosis =
-      diagnose(device, assessment.part.problem, part.tensors, kDiagnosisSeconds, assessment.replay);
+  Inputs inputs = Inputs::replayed;
+  if (!assessment.replay)
+    inputs = looks_independent(device, assessment, tensors, on_device) ? Inputs::independent : Inputs::any;
+  const auto diagnosis = diagnose(device, assessment.part.problem, part.tensors, kDiagnosisSeconds, inputs);
   if (!diagnosis) {
     finding.notes.push_back({"note", "no other convention or known fault fits the result"});
     return;
