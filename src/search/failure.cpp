@@ -80,14 +80,21 @@ bool follows_from_shortcut(const Failure& failure, const Finding& shortcut) {
   const auto generality = [](const Finding& warning) {
     return warning.key.ends_with("scores-in-16-bits") ? 2 : (warning.key.ends_with("scale-rounded") ? 0 : 1);
   };
+  // Narrow sums are named on no better evidence than noise, which any other rounding makes too.
+  if (symptom.code == Code::low_precision && symptom.key.ends_with("accumulation") &&
+      shortcut.key.ends_with("dp-in-16-bits"))
+    return true;
   if (symptom.code == Code::low_precision) return generality(symptom) < generality(shortcut);
 
   const bool named = failure.observation.diagnosed && !is_vague(symptom);
-  if (symptom.code != Code::mismatch || failure.blamed() != nullptr || named) return false;
+  if (symptom.code != Code::mismatch || named) return false;
   const std::vector<Figures>& figures = failure.observation.figures;
   const auto within = [&](double Figures::* ratio, double limit) {
     return std::ranges::all_of(figures, [&](const Figures& of) { return of.*ratio <= limit; });
   };
+  // Another layout can mean other values, as a stride of 0 does, and a wrong address errs by far more.
+  if (failure.blamed() != nullptr)
+    return failure.blamed()->kind == Trait::Kind::tensor && within(&Figures::worst, 1.5);
   if (!failure.is_needed("values")) return !failure.observation.diagnosed && within(&Figures::typical, 2);
   return !shortcut.key.ends_with("accumulation") || within(&Figures::worst, 3);
 }

@@ -122,7 +122,9 @@ void Investigator::consider(const Trial& trial, const Observation& observation, 
 
   const Impatience impatience(session_.supervisor, observation);
   std::vector<Trial> history = session_.supervisor.history();
-  if (Entry* known = explained_by_known(trial, observation)) {
+  Entry* known = explained_by_known(trial, observation);
+  if (known == nullptr && !observation.fatal) known = explained_under_poison(trial);
+  if (known != nullptr) {
     ++known->occurrences;
     return;
   }
@@ -173,6 +175,18 @@ Investigator::Entry* Investigator::explained_by_known(const Trial& trial, const 
     if (known.needs.empty() ? second.failed() : !second.failed()) return &entry;
   }
   return nullptr;
+}
+
+/// Elements that are never written hold old values, which look like any other fault until they are poisoned.
+Investigator::Entry* Investigator::explained_under_poison(const Trial& trial) {
+  const auto is_unwritten = [](const Entry& entry) {
+    return entry.failure.symptom().code == Code::unwritten_output;
+  };
+  const Trial poisoned = with_all_poison(trial, session_.supervisor);
+  if (poisoned == trial || std::ranges::none_of(entries_, is_unwritten)) return nullptr;
+  const Observation observation = examine(session_.supervisor, poisoned);
+  const bool unwritten = observation.finding && observation.finding->code == Code::unwritten_output;
+  return unwritten ? explained_by_known(poisoned, observation) : nullptr;
 }
 
 void Investigator::add(Entry entry) {

@@ -56,6 +56,7 @@ class Investigator {
   };
   void count(const Trial& trial, const Observation& observation);
   Entry* explained_by_known(const Trial& trial, const Observation& observation);
+  Entry* explained_under_poison(const Trial& trial);
   void add(Entry entry);
   void write_case(Entry& entry);
   void fold();

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <bit>
 #include <set>
 
 #include "core/stopwatch.hpp"
@@ -10,6 +11,8 @@
 
 namespace attn {
 namespace {
+
+constexpr int64_t kStepsOfOne = 300;
 
 /// One size of a problem, with those that must change along with it.
 struct Dimension {
@@ -113,6 +116,7 @@ class Shrinker {
     if (!p.ragged()) {
       const size_t known = failure_.size_needs.size();
       explain_length("q-len", kDimensions[4]);
+      if (failure_.size_needs.size() == known) explain_few_queries();
       explain_length("kv-len", kDimensions[5]);
       // Some kernels take only equal lengths.
       if (failure_.size_needs.size() == known && p.q_len == p.kv_len)
@@ -170,7 +174,7 @@ class Shrinker {
     const std::vector<int64_t> smaller = dimension.smaller(size);
     return std::ranges::any_of(std::set(smaller.begin(), smaller.end()), [&](int64_t candidate) {
       // Steps of one would take long from a large size, and gain little.
-      return candidate > 0 && candidate < size && (candidate + 1 < size || size < 300) &&
+      return candidate > 0 && candidate < size && (candidate + 1 < size || size < kStepsOfOne) &&
              holds(resized(failure_.trial, dimension, candidate));
     });
   }
@@ -232,8 +236,21 @@ class Shrinker {
       if (look_at(resized(failure_.trial, dimension, length + tile)) != Attempt::holds) break;
       return failure_.size_needs.push_back(fmt::format("{} not a multiple of {}", name, tile));
     }
-    if (length > 2 && passes(dimension, length - 1))
-      failure_.size_needs.push_back(fmt::format("{} above {}", name, with_commas(length - 1)));
+    if (length <= 2) return;
+    // Long lengths are not shrunk one by one.
+    const int64_t lower =
+        length < kStepsOfOne ? length - 1 : static_cast<int64_t>(std::bit_floor<uint64_t>(length - 1));
+    for (const int64_t limit : std::set<int64_t, std::greater<>>{length - 1, lower}) {
+      if (passes(dimension, limit))
+        return failure_.size_needs.push_back(fmt::format("{} above {}", name, with_commas(limit)));
+    }
+  }
+
+  /// Kernels have a path of their own for decoding.
+  void explain_few_queries() {
+    const int64_t count = problem().q_len;
+    if (count > 0 && count <= 8 && passes(kDimensions[4], 128) && passes(kDimensions[4], 128 + count))
+      failure_.size_needs.push_back(fmt::format("few queries, such as {}", count));
   }
 
   void explain_dtype() {

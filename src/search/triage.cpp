@@ -90,16 +90,6 @@ void call_it_race(Failure& failure) {
   failure.settled = true;
 }
 
-/// Memory that was left alone holds whatever came before, which would look like a race.
-Trial with_all_poison(Trial trial, Supervisor& supervisor) {
-  const auto fill = [&](Area area) {
-    if (trial.poison[area] == Poison::kLeftAlone) trial.poison[area] = kNanPoison;
-  };
-  if (supervisor.on_gpu()) fill(Area::shared_memory);
-  if (supervisor.abilities().has(ATTN_OWN_OUTPUTS)) fill(Area::own_memory);
-  return trial;
-}
-
 /// Returns whether the failure repeats, and can be studied.
 bool confirm(Supervisor& supervisor, Failure& failure, const TriageOptions& options) {
   if (failure.symptom().code == Code::hang) return true;
@@ -249,6 +239,15 @@ bool leaks_only_nan(Supervisor& supervisor, const Failure& failure) {
 }
 
 }  // namespace
+
+Trial with_all_poison(Trial trial, Supervisor& supervisor) {
+  const auto fill = [&](Area area) {
+    if (trial.poison[area] == Poison::kLeftAlone) trial.poison[area] = kNanPoison;
+  };
+  if (supervisor.on_gpu()) fill(Area::shared_memory);
+  if (supervisor.abilities().has(ATTN_OWN_OUTPUTS)) fill(Area::own_memory);
+  return trial;
+}
 
 Attempt attempt(Supervisor& supervisor, Failure& failure, const Trial& changed, bool any_symptom) {
   if (!failure.trial.earlier.empty() || !changed.earlier.empty()) supervisor.restart();

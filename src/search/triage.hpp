@@ -37,6 +37,9 @@ struct TriageOptions {
 Failure triage(Supervisor& supervisor, const Trial& trial, const Observation& observation,
                const TriageOptions& options);
 
+/// Memory that was left alone holds whatever came before, which would look like a race.
+Trial with_all_poison(Trial trial, Supervisor& supervisor);
+
 /// Runs a changed trial, and takes it for the failure's own if it fails in the same way.
 enum class Attempt { holds, passes, unclear };
 Attempt attempt(Supervisor& supervisor, Failure& failure, const Trial& changed, bool any_symptom = false);

@@ -6,7 +6,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("ATTN_CHECK_BUILD", ROOT / "build")).resolve()
-sys.path.insert(0, str(BUILD / "lib"))
+sys.path[:0] = [str(BUILD / "lib"), str(Path(__file__).parent)]
 
 
 @pytest.fixture(autouse=True)

@@ -1,28 +1,12 @@
 """PyTorch's back ends and Python functions in real workers."""
 
 import sys
-import textwrap
 from pathlib import Path
 
 import attn_check
 import pytest
 from attn_check._library import ask
-
-SMALL = {"shape": (1, 2, 33, 16), "dtype": "fp16"}
-PLAIN = """
-import ctypes, os, torch
-def plain(q, k, v):
-    return ((q.double() @ k.double().mT / q.shape[3] ** 0.5).softmax(3) @ v.double()).to(q.dtype)
-"""
-
-
-def kernel(source):
-    Path("mine.py").write_text(PLAIN + textwrap.dedent(source))
-    return "mine.py:f"
-
-
-def errors(report):
-    return {finding.code for finding in report.findings if finding.severity == "error"}
+from own_kernel import SMALL, errors, kernel
 
 
 @pytest.mark.parametrize(
@@ -125,88 +109,3 @@ def test_filling_a_far_span_is_no_hang(filled, codes):
     report = attn_check.audit(kernel(source), cases=1, device="cpu", **flags)
     assert errors(report) == codes
     assert ("far strides span" in str(report)) == (filled > 0)
-
-
-def test_the_other_layout_is_named_with_the_flag_to_pass():
-    source = "def f(q, k, v): return plain(*(x.transpose(1, 2) for x in (q, k, v))).transpose(1, 2)"
-    (finding,) = attn_check.audit(kernel(source), cases=1, device="cpu").findings
-    assert "--layout bshd" in finding.cause
-
-
-def test_an_option_that_only_the_larger_case_needed_is_dropped():
-    source = """
-    def f(q, k, v, causal=False):
-        return plain(q, k, v) * (torch.nan if causal or k.shape[2] < 3 else 1)
-    """
-    report = attn_check.audit(kernel(source), cases=8, probe="reference", device="cpu", **SMALL)
-    (finding,) = report.data["findings"]
-    notes = {note["label"]: note["text"] for note in finding["notes"]}
-    assert "causal" not in notes["case"]
-
-
-def test_a_small_steady_error_is_not_blamed_on_a_layout():
-    source = """
-    def f(q, k, v):
-        weights = (q @ k.mT / q.shape[3] ** 0.5).softmax(3)
-        return weights @ v / (1 + 0.01 * weights.amax(3, keepdim=True))
-    """
-    flags = dict(shape=(2, 3, 65, 64), dtype="fp32", probe="layout", no_backward=True)
-    report = attn_check.audit(kernel(source), cases=4, device="cpu", **flags)
-    assert report.findings and errors(report) <= {"mismatch"}
-
-
-def test_many_keys_never_meet_as_many_queries():
-    source = """
-    def f(q, k, v, causal=False):
-        if q.shape[2] > 4096:
-            os.abort()
-        wide = (x.double() for x in (q, k, v))
-        return torch.nn.functional.scaled_dot_product_attention(*wide, is_causal=causal).to(q.dtype)
-    """
-    flags = dict(cases=6, probe="options", head_dim=16, no_backward=True, align="top-left", kv_len=(64, 4096))
-    assert attn_check.audit(kernel(source), device="cpu", **flags).findings == []
-
-
-def test_a_wrong_head_is_one_finding_even_where_its_mask_cannot_be_read():
-    source = """
-    def f(q, k, v):
-        out = plain(q, k, v)
-        return out[:, [0, 1, 1]] if q.shape[1] == 3 else out
-    """
-    flags = dict(shape=(1, 3, 2, 8), kv_len=2048, probe="reference", no_backward=True)
-    report = attn_check.audit(kernel(source), cases=2, device="cpu", **flags)
-    assert [finding.code for finding in report.findings] == ["wrong-mask"]
-
-
-@pytest.mark.parametrize(
-    ("scores", "cause"),
-    [
-        ("s.clamp(-50, 50).masked_fill(hidden, -torch.inf)", "clamp"),
-        ("s.masked_fill(hidden, -1e4)", "finite number, not -inf"),
-    ],
-)
-def test_a_finite_stand_in_for_infinity_is_one_finding_with_its_cause(scores, cause):
-    source = f"""
-    def f(q, k, v):
-        s = q.double() @ k.double().mT / q.shape[3] ** 0.5
-        hidden = torch.ones(s.shape[2:], dtype=torch.bool).triu(1)
-        return ({scores}.softmax(3) @ v.double()).to(q.dtype)
-    """
-    flags = dict(shape=(1, 2, 64, 32), dtype="fp32", causal=True, probe="values", no_backward=True)
-    (finding,) = attn_check.audit(kernel(source), cases=4, device="cpu", **flags).findings
-    assert cause in finding.cause
-
-
-@pytest.mark.parametrize(
-    ("scores", "codes"),
-    [("s.clamp(min=-1e4)", ["mismatch"]), ("s.to(q.dtype).double()", ["low-precision"])],
-)
-def test_a_clamp_of_low_logits_is_not_taken_for_rounding(scores, codes):
-    source = f"""
-    def f(q, k, v):
-        s = q.double() @ k.double().mT / q.shape[3] ** 0.5
-        return ({scores}.softmax(3) @ v.double()).to(q.dtype)
-    """
-    flags = dict(shape=(1, 2, 64, 32), dtype="bf16", probe="values", no_backward=True)
-    report = attn_check.audit(kernel(source), cases=4, device="cpu", **flags)
-    assert [finding.code for finding in report.findings] == codes
