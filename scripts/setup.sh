@@ -73,6 +73,8 @@ set_up_tests() {
   wait "$download" || status=$?
   ((status == 0)) || exit "$status"
   export PATH=$venv/bin:$PATH
+  # Many container images set this, and every process that imports torch would then compile it anew.
+  unset PYTHONDONTWRITEBYTECODE
 }
 
 # print_usage: the comment at the top of the calling script.
