@@ -14,8 +14,9 @@ find_package(spdlog REQUIRED)
 find_package(nlohmann_json REQUIRED)
 
 # The layers, lowest first. Each may include only those before it.
-foreach(layer src/core src/plugin src/device src/io src/reference src/diagnose src/trial src/runner
-              src/sanitizer probes src/search src/report src/capture cli kernels src/torch src/python)
+foreach(layer src/core src/plugin src/device src/io src/reference src/diagnose src/stage src/repro src/judge
+              src/runner src/sanitizer probes src/report src/commands src/capture cli kernels src/torch
+              src/python)
   add_subdirectory(${layer})
 endforeach()
 

@@ -9,4 +9,4 @@ add_library(bench_kernels MODULE kernels.cpp)
 target_include_directories(bench_kernels PRIVATE ${PROJECT_SOURCE_DIR}/src)
 
 add_executable(guarded_launch guarded_launch.cpp)
-target_link_libraries(guarded_launch PRIVATE attn_trial)
+target_link_libraries(guarded_launch PRIVATE attn_judge)

@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "plugin/loader.hpp"
-#include "trial/caller.hpp"
+#include "stage/caller.hpp"
 
 namespace attn {
 namespace {

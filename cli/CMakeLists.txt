@@ -21,7 +21,7 @@ target_link_libraries(attn_check PRIVATE
   attn_report
   attn_runner
   attn_sanitizer
-  attn_search
+  attn_commands
   CLI11::CLI11
   spdlog::spdlog
 )

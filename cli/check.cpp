@@ -1,4 +1,4 @@
-#include "search/check.hpp"
+#include "commands/check.hpp"
 
 #include <fmt/format.h>
 
@@ -9,10 +9,10 @@
 #include "cli/input_flags.hpp"
 #include "cli/kernel_flags.hpp"
 #include "cli/output.hpp"
+#include "commands/saved.hpp"
 #include "core/error.hpp"
 #include "core/text.hpp"
 #include "report/merge.hpp"
-#include "search/saved.hpp"
 
 namespace attn {
 namespace {

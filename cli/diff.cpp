@@ -5,8 +5,8 @@
 #include "cli/output.hpp"
 #include "core/error.hpp"
 #include "core/text.hpp"
-#include "trial/difference.hpp"
-#include "trial/stored.hpp"
+#include "judge/difference.hpp"
+#include "judge/stored.hpp"
 
 namespace attn {
 namespace {

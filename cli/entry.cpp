@@ -9,7 +9,7 @@
 #include "cli/commands.hpp"
 #include "core/error.hpp"
 #include "runner/host.h"
-#include "runner/nursery.hpp"
+#include "runner/worker_pool.hpp"
 
 namespace attn {
 namespace {

@@ -7,6 +7,7 @@
 #include <future>
 #include <random>
 
+#include "commands/conventions.hpp"
 #include "core/error.hpp"
 #include "core/text.hpp"
 #include "plugin/loader.hpp"
@@ -14,7 +15,6 @@
 #include "report/merge.hpp"
 #include "report/progress.hpp"
 #include "runner/interrupt.hpp"
-#include "search/conventions.hpp"
 
 namespace attn {
 namespace {

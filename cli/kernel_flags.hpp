@@ -1,7 +1,7 @@
 #pragma once
 
 #include "cli/arguments.hpp"
-#include "search/audit.hpp"
+#include "commands/audit.hpp"
 
 namespace attn {
 

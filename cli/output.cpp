@@ -87,7 +87,7 @@ int OutputFlags::publish(const std::string& command, const std::function<void(Re
   report.environment.emplace("version", ATTN_CHECK_VERSION);
   if (!baseline.empty()) apply_baseline(report, accepted);
   std::ranges::stable_sort(report.findings, {}, [](const Finding& finding) {
-    return std::pair(finding.accepted, !is_error(finding.code));
+    return std::pair(finding.accepted, !finding.is_error());
   });
 
   FILE* terminal = std::ranges::count(outputs, kStandardOutput, &Output::path) > 0 ? stderr : stdout;

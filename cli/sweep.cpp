@@ -1,4 +1,4 @@
-#include "search/sweep.hpp"
+#include "commands/sweep.hpp"
 
 #include <fmt/format.h>
 
@@ -8,9 +8,9 @@
 #include "cli/input_flags.hpp"
 #include "cli/kernel_flags.hpp"
 #include "cli/output.hpp"
+#include "commands/check.hpp"
+#include "commands/saved.hpp"
 #include "core/error.hpp"
-#include "search/check.hpp"
-#include "search/saved.hpp"
 
 namespace attn {
 namespace {

@@ -31,7 +31,7 @@ Observation examine_alone(Supervisor& supervisor, const Trial& trial) {
       .code = Code::batch_variant,
       .message = "a sequence's output differs in its bits when it runs alone and beside others",
       .tensor = "out",
-      .pass = "forward"};
+      .pass = Pass::forward};
   return together;
 }
 

@@ -53,7 +53,7 @@ Observation examine_bits(Supervisor& supervisor, const Trial& trial) {
               Finding{.code = Code::stale_read,
                       .message = fmt::format("the bits of {} follow memory that must not matter", tensor),
                       .tensor = tensor,
-                      .pass = is_gradient(following[0]) ? "backward" : "forward"}};
+                      .pass = pass_of(following[0])}};
 }
 
 }  // namespace

@@ -42,7 +42,7 @@ Finding drift_finding(Role role, int64_t differing, int64_t reruns) {
           .tensor = std::string(name_of(role)),
           .notes = {{"rate", fmt::format("{} of {} differ from the first run in some bit",
                                          with_commas(differing), counted(reruns, "rerun"))}},
-          .pass = is_gradient(role) ? "backward" : "forward"};
+          .pass = pass_of(role)};
 }
 
 Probe race_probe() {

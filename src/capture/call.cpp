@@ -53,7 +53,7 @@ bool Call::has_tables() const {
 
 std::string title_of(const Call& call) {
   if (call.number < 0) return "a backward call whose forward call is not known";
-  return fmt::format("call {} ({})", call.number, call.pass());
+  return fmt::format("call {} ({})", call.number, name_of(call.pass()));
 }
 
 Problem problem_of(const Call& call, const Tensors& tensors) {

@@ -3,6 +3,7 @@
 #include <type_traits>
 #include <utility>
 
+#include "core/finding.hpp"
 #include "core/read_options.hpp"
 #include "device/device.hpp"
 
@@ -53,7 +54,7 @@ struct Call {
   int64_t longest_q = 0;
   int64_t longest_kv = 0;
 
-  const char* pass() const { return backward ? "backward" : "forward"; }
+  Pass pass() const { return backward ? Pass::backward : Pass::forward; }
   bool reads(Role role) const { return backward ? !is_gradient(role) : !is_output(role); }
   bool has_tables() const;
 };

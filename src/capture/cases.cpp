@@ -75,20 +75,21 @@ std::filesystem::path save_call(const Settings& settings, const Call& call, cons
   if (!call.unmodelled.empty()) contents.note += "; the argument " + call.unmodelled.text() + " is left out";
   contents.environment = {{"operator", call.name.text()},
                           {"call", std::to_string(call.number)},
-                          {"pass", call.pass()},
+                          {"pass", name_of(call.pass())},
                           {"device", name_of(call.device)}};
   if (rank) contents.environment["rank"] = std::to_string(*rank);
 
   const QuietWrites quiet;
-  return write_new_case(settings.out,
-                        fmt::format("{}{}{}-{}", stem, rank ? fmt::format("-rank{}", *rank) : "",
-                                    call.number >= 0 ? fmt::format("-call{}", call.number) : "", call.pass()),
-                        contents);
+  return write_new_case(
+      settings.out,
+      fmt::format("{}{}{}-{}", stem, rank ? fmt::format("-rank{}", *rank) : "",
+                  call.number >= 0 ? fmt::format("-call{}", call.number) : "", name_of(call.pass())),
+      contents);
 }
 
 Finding finding_about(const Call& call, std::optional<int64_t> rank, Code code, const std::string& message) {
   Finding finding{.code = code, .message = rank ? fmt::format("rank {}: {}", *rank, message) : message};
-  finding.key = rank ? fmt::format("{} on rank {}", call.pass(), *rank) : call.pass();
+  finding.key = rank ? fmt::format("{} on rank {}", name_of(call.pass()), *rank) : name_of(call.pass());
   if (call.number >= 0) finding.call = call.number;
   finding.rank = rank;
   finding.pass = call.pass();

@@ -6,8 +6,8 @@
 
 #include "capture/blame.hpp"
 #include "core/error.hpp"
+#include "judge/stored.hpp"
 #include "report/merge.hpp"
-#include "trial/stored.hpp"
 
 namespace attn::capture {
 namespace {

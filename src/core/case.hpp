@@ -55,6 +55,9 @@ struct Case {
   /// Takes the recipe's place. A problem smaller than the saved one gets the leading part of each tensor.
   std::optional<Source> source;
   std::optional<PlantedNan> nan;
+  /// So many seeded edits follow the recipe, each of a few elements of Q, K or V. Saved tensors hold them
+  /// already.
+  int64_t edits = 0;
 
   bool operator==(const Case&) const = default;
 };

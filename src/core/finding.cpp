@@ -28,6 +28,7 @@ constexpr std::array<std::string_view, kCodeCount> kCodeNames{"non-finite-input"
                                                               "launch-failed",
                                                               "hang",
                                                               "crash",
+                                                              "exception",
                                                               "nan-swallowed",
                                                               "refused",
                                                               "barrier-error",
@@ -49,6 +50,12 @@ std::optional<Code> parse_code(std::string_view name) {
   const auto* found = std::ranges::find(kCodeNames, name);
   if (found == kCodeNames.end()) return std::nullopt;
   return static_cast<Code>(found - kCodeNames.begin());
+}
+
+void Finding::name_cause(Cause fitted, std::string text) {
+  fit = fitted;
+  cause = std::move(text);
+  key = kAnyTensor + std::string(name_of(fitted));
 }
 
 std::string Finding::id() const {

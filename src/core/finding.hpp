@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "core/cause.hpp"
 #include "core/tensor.hpp"
 
 namespace attn {
@@ -29,6 +30,7 @@ enum class Code {
   launch_failed,
   hang,
   crash,
+  exception,
   nan_swallowed,
   refused,
   barrier_error,
@@ -48,6 +50,28 @@ inline constexpr int kCodeCount = static_cast<int>(Code::scaled_overflow) + 1;
 constexpr bool is_error(Code code) { return code < Code::suspect; }
 std::string_view name_of(Code code);
 std::optional<Code> parse_code(std::string_view name);
+
+enum class Pass { forward, backward };
+constexpr const char* name_of(Pass pass) { return pass == Pass::forward ? "forward" : "backward"; }
+/// The pass that writes a result, or that alone reads an input.
+constexpr Pass pass_of(Role role) {
+  return role == Role::dout || is_gradient(role) ? Pass::backward : Pass::forward;
+}
+
+/// Who would meet a fault: a model's everyday call, real use at times, or no known model.
+enum class Reach { ordinary, edge, extreme };
+constexpr const char* name_of(Reach reach) {
+  return std::array{"ordinary", "edge", "extreme"}.at(static_cast<size_t>(reach));
+}
+
+/// How large and how wide a wrong result is.
+struct Size {
+  double error = 0;      ///< The largest finite one, over the root mean square of the right values.
+  int64_t elements = 0;  ///< Those beyond their allowance, or not finite.
+  double share = 0;      ///< The same, over all that were compared.
+
+  bool operator==(const Size&) const = default;
+};
 
 /// The largest error over allowance in each cell: one line for each head shown, one cell for each block of
 /// rows.
@@ -81,6 +105,7 @@ struct Finding {
   std::string message;  ///< A headline that stands alone.
   std::string tensor;
   std::optional<Dims> index;
+  std::optional<Cause> fit;  ///< What `cause` says in words.
   std::string cause;
   /// What tells this fault from others with its code and tensor, free of seeds, addresses and sizes.
   std::string key;
@@ -89,7 +114,10 @@ struct Finding {
   std::optional<int64_t> call;  ///< `capture`: the number of the forward call.
   std::optional<int64_t> rank;
   std::optional<int64_t> case_number;  ///< The first case or seed that showed it.
-  std::string pass;                    ///< "forward", "backward" or empty.
+  std::optional<Pass> pass;
+  std::optional<Size> size;
+  Reach reach = Reach::ordinary;
+  bool lenient = false;  ///< A warning, although its code is that of an error.
   int64_t occurrences = 1;
   std::string case_file;
   std::string script;  ///< The path of a standalone Python script that shows the fault.
@@ -98,6 +126,9 @@ struct Finding {
   std::optional<MaskPicture> mask;
   bool accepted = false;  ///< The baseline lists it.
 
+  bool is_error() const { return attn::is_error(code) && !lenient; }
+  /// One cause is one finding, in whichever tensor it shows.
+  void name_cause(Cause fitted, std::string text);
   /// The same from run to run: made of code, tensor and key.
   std::string id() const;
 };

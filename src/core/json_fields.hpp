@@ -4,6 +4,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "core/cause.hpp"
 #include "core/error.hpp"
 #include "core/json.hpp"
 
@@ -31,6 +32,13 @@ inline void from_json(const nlohmann::json& json, DType& dtype) {
   const auto parsed = parse_dtype(json.get<std::string>());
   if (!parsed) throw InputError("unknown dtype " + json.dump());
   dtype = *parsed;
+}
+
+inline void to_json(nlohmann::json& json, Cause cause) { json = name_of(cause); }
+inline void from_json(const nlohmann::json& json, Cause& cause) {
+  const auto parsed = parse_cause(json.get<std::string>());
+  if (!parsed) throw InputError("unknown cause " + json.dump());
+  cause = *parsed;
 }
 
 NLOHMANN_JSON_SERIALIZE_ENUM(Align, {{Align::top_left, "top-left"}, {Align::bottom_right, "bottom-right"}})

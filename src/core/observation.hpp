@@ -28,8 +28,10 @@ struct Observation {
   bool fatal = false;  ///< The worker was lost.
 
   std::optional<Finding> finding;
-  bool diagnosed = false;  ///< The finding's key names its cause.
-  std::string flags;       ///< With which the result would pass.
+  std::string flags;                 ///< With which the result would pass.
+  std::optional<int64_t> step;       ///< Of a stepwise trial: the number of edits in the call that failed.
+  std::string obstacle;              ///< Why a replay or a read-out that the verdict needs could not run.
+  std::vector<std::string> remarks;  ///< What the kernel's host leaves unbound or unjudged.
 
   std::vector<Figures> figures;
   PerRole<uint64_t> hashes;  ///< Of the results; 0 for an absent one.
@@ -37,7 +39,8 @@ struct Observation {
   double kernel_seconds = 0;
   double compile_seconds = 0;
 
-  bool failed() const { return finding && is_error(finding->code); }
+  bool failed() const { return finding && finding->is_error(); }
+  bool diagnosed() const { return finding && finding->fit; }
   /// The kernel ran, and nothing but a warning came of it.
   bool passed() const { return outcome == Outcome::called && !failed(); }
 };

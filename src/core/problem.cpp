@@ -267,6 +267,8 @@ void ProblemFlags::apply_to(Problem& problem) const {
   problem.dropout = dropout.value_or(problem.dropout);
   problem.backward = backward.value_or(problem.backward);
   problem.lse_base_2 = lse_base_2.value_or(problem.lse_base_2);
+  problem.kv_head_modulo = kv_head_modulo.value_or(problem.kv_head_modulo);
+  problem.mask_inverted = mask_inverted.value_or(problem.mask_inverted);
 }
 
 }  // namespace attn

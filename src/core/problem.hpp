@@ -43,6 +43,8 @@ struct Problem {
   uint64_t dropout_seed = 0;
   uint64_t dropout_offset = 0;
   bool lse_base_2 = false;
+  bool kv_head_modulo = false;  ///< Head h reads KV head h mod kv_heads, and not h / group size.
+  bool mask_inverted = false;   ///< In a boolean mask, true hides.
   bool backward = false;
 
   std::vector<int32_t> cu_seqlens_q;  ///< batch + 1 offsets into `q_tokens` packed rows, or empty.
@@ -101,6 +103,8 @@ struct ProblemFlags {
   std::optional<double> dropout;
   std::optional<bool> backward;
   std::optional<bool> lse_base_2;
+  std::optional<bool> kv_head_modulo;
+  std::optional<bool> mask_inverted;
 
   bool operator==(const ProblemFlags&) const = default;
   void apply_to(Problem& problem) const;

@@ -53,7 +53,7 @@ void Report::assume(const std::string& sentence) { add_once(assumed, sentence); 
 void Report::doubt(const std::string& reason) { add_once(inconclusive, reason); }
 
 Verdict Report::verdict() const {
-  const auto fails = [&](const Finding& f) { return !f.accepted && (strict || is_error(f.code)); };
+  const auto fails = [&](const Finding& f) { return !f.accepted && (strict || f.is_error()); };
   if (std::ranges::any_of(findings, fails)) return Verdict::fail;
   return inconclusive.empty() ? Verdict::pass : Verdict::inconclusive;
 }

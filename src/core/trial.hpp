@@ -3,6 +3,7 @@
 #include <nlohmann/json_fwd.hpp>
 
 #include "core/case.hpp"
+#include "core/cause.hpp"
 
 namespace attn {
 
@@ -58,6 +59,9 @@ enum class Launch {
   graph,          ///< Recorded with other inputs, then replayed.
 };
 
+/// The state of a framework's autograd during a call.
+enum class GradMode { enabled, no_grad, inference };
+
 enum class MaskReading { never, on_mismatch, always };
 
 /// Further calls on the same inputs, whose results are compared with the first call's.
@@ -85,6 +89,15 @@ struct Trial {
   bool judged = true;          ///< Otherwise the results are not looked at.
   bool first_entry = false;    ///< The results' hashes cover batch entry 0 alone.
   std::vector<Trial> earlier;  ///< Calls that come first, with their inputs in the same memory.
+
+  GradMode grad_mode = GradMode::enabled;
+  std::vector<Role> frozen;   ///< Those of Q, K and V that get no gradient.
+  bool interleaved = false;   ///< Both passes of another call, in other memory, come between its two.
+  bool same_objects = false;  ///< Its calls get the same tensor objects wherever they get the same memory.
+  bool stepwise = false;      ///< A call with each smaller number of edits comes first, and is judged too.
+
+  /// Those that the kernel is known to take. An error that they can make on this case is only a warning.
+  std::vector<Cause> shortcuts;
 
   bool operator==(const Trial&) const = default;
   Problem& problem() { return subject.problem; }

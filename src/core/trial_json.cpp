@@ -8,6 +8,9 @@ NLOHMANN_JSON_SERIALIZE_ENUM(Layout, {{Layout::bhsd, "bhsd"}, {Layout::bshd, "bs
 NLOHMANN_JSON_SERIALIZE_ENUM(Launch, {{Launch::plain, "plain"},
                                       {Launch::late_producer, "late-producer"},
                                       {Launch::graph, "graph"}})
+NLOHMANN_JSON_SERIALIZE_ENUM(GradMode, {{GradMode::enabled, "enabled"},
+                                        {GradMode::no_grad, "no-grad"},
+                                        {GradMode::inference, "inference"}})
 NLOHMANN_JSON_SERIALIZE_ENUM(MaskReading, {{MaskReading::never, "never"},
                                            {MaskReading::on_mismatch, "on-mismatch"},
                                            {MaskReading::always, "always"}})
@@ -34,12 +37,13 @@ void from_json(const nlohmann::json& json, Role& role) {
   role = *parsed;
 }
 
-ATTN_JSON_FIELDS(ProblemFlags, causal, align, window, scale, softcap, dropout, backward, lse_base_2)
+ATTN_JSON_FIELDS(ProblemFlags, causal, align, window, scale, softcap, dropout, backward, lse_base_2,
+                 kv_head_modulo, mask_inverted)
 ATTN_JSON_FIELDS(ReadOptions, layout, names, precision, flags)
 ATTN_JSON_FIELDS(Source, files, options, call, reading)
 ATTN_JSON_FIELDS(Recipe, family, level, seed, mask, finite_mask)
 ATTN_JSON_FIELDS(PlantedNan, role, index)
-ATTN_JSON_FIELDS(Case, problem, recipe, source, nan)
+ATTN_JSON_FIELDS(Case, problem, recipe, source, nan, edits)
 ATTN_JSON_FIELDS(Placement, order, pad, spare_rows, offset, broadcast, packed, far_axis, far_reach, stride,
                  storage, guard, read_only)
 ATTN_JSON_FIELDS(Poison, bytes)
@@ -58,7 +62,8 @@ void from_json(const nlohmann::json& json, PerRole<Placement>& placements) {
 }
 
 ATTN_JSON_FIELDS(Trial, subject, probe, natural_order, placements, own_memory_guard, poison, launch, reruns,
-                 mask_reading, sampled, judged, first_entry, earlier)
+                 mask_reading, sampled, judged, first_entry, earlier, grad_mode, frozen, interleaved,
+                 same_objects, stepwise, shortcuts)
 
 namespace {
 

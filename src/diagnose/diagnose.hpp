@@ -3,6 +3,7 @@
 #include <optional>
 #include <string>
 
+#include "core/cause.hpp"
 #include "core/problem.hpp"
 #include "device/device.hpp"
 
@@ -10,16 +11,12 @@ namespace attn {
 
 /// Why a result is wrong. docs/diagnosis.md lists the causes.
 struct Diagnosis {
-  std::string key;  ///< Such as "dropped-tail": the same for one cause at any shape.
+  Cause cause;
   std::string text;
-  std::string flags;      ///< What makes the result pass, if it only follows another convention: "--causal".
-  bool shortcut = false;  ///< Less precise arithmetic, not other mathematics: a `low-precision` warning.
+  std::string flags;  ///< What makes the result pass, if it only follows another convention: "--causal".
 
   bool operator==(const Diagnosis&) const = default;
 };
-
-/// The key of two causes that one clamp of the logits gives, in different cases.
-inline constexpr const char* kLevelledLogits = "levelled-logits";
 
 /// Whether the rounding errors of a result can line up.
 enum class Inputs {

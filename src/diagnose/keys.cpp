@@ -167,7 +167,7 @@ std::vector<Range> blocks_around(Range rows, int64_t length) {
   return blocks;
 }
 
-void try_losing(Refit& refit, const char* key, Range keys, bool from_diagonal) {
+void try_losing(Refit& refit, Cause key, Range keys, bool from_diagonal) {
   if (!refit.open()) return;
   Reading losing = refit.given();
   losing.lose_keys(keys.begin, keys.end);
@@ -215,17 +215,17 @@ void try_tile_edges(Refit& refit) {
     if (tail == 0) continue;
     if (length > tile && is_new(tile, length - tail)) {
       const std::string how = tail == 1 ? "key" : counted(tail, "key");
-      refit.offer(
-          {"dropped-tail", matches(fmt::format("without the last {}: the partial key tile is dropped", how))},
-          [tile](Reading& r) {
-            r.late_change = [tile](Reading& part) {
-              const int64_t keys = part.problem.kv_len;
-              if (keys > tile) part.lose_keys(keys / tile * tile, keys);
-            };
-          });
+      refit.offer({Cause::dropped_tail,
+                   matches(fmt::format("without the last {}: the partial key tile is dropped", how))},
+                  [tile](Reading& r) {
+                    r.late_change = [tile](Reading& part) {
+                      const int64_t keys = part.problem.kv_len;
+                      if (keys > tile) part.lose_keys(keys / tile * tile, keys);
+                    };
+                  });
     }
     if (!hides_padding && is_new(tile, length - tail + tile)) {
-      refit.offer({"padding-attended", padding_text(refit.focus(), tile - tail)},
+      refit.offer({Cause::padding_attended, padding_text(refit.focus(), tile - tail)},
                   [tile](Reading& r) { r.late_change = [tile](Reading& part) { pad_keys(part, tile); }; });
     }
   }
@@ -260,8 +260,8 @@ void try_lost_keys(Refit& refit) {
   for (const auto& proposal : proposals) least = std::min(least, proposal.first);
   for (const auto& [squares, keys] : proposals) {
     if (squares > 4 * least) continue;
-    try_losing(refit, keys.size() == 1 ? "lost-key" : "skipped-tile", keys, false);
-    if (keys.size() == 1 && keys.begin == diagonal) try_losing(refit, "lost-diagonal", {0, 1}, true);
+    try_losing(refit, keys.size() == 1 ? Cause::lost_key : Cause::skipped_tile, keys, false);
+    if (keys.size() == 1 && keys.begin == diagonal) try_losing(refit, Cause::lost_diagonal, {0, 1}, true);
   }
 }
 

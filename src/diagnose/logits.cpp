@@ -52,13 +52,13 @@ void try_finite_logits(Refit& refit) {
   // A result seldom tells one such number from another, so the causes name none.
   for (const double stand_in : {-1e4, -5e4, -65504.0}) {
     if (!p.causal && !p.windowed() && !p.bias) break;
-    offer({"finite-mask", matches("in which a masked key's logit is a finite number, not -inf")},
+    offer({Cause::finite_mask, matches("in which a masked key's logit is a finite number, not -inf")},
           [stand_in](double logit) { return logit == kHidden ? stand_in : logit; });
   }
   for (const double limit : {20, 30, 50, 80, 100}) {
-    offer(
-        {kLevelledLogits, matches("with its logits clamped, so that those beyond some limit weigh the same")},
-        [limit](double logit) { return logit == kHidden ? logit : std::clamp(logit, -limit, limit); });
+    offer({Cause::levelled_logits,
+           matches("with its logits clamped, so that those beyond some limit weigh the same")},
+          [limit](double logit) { return logit == kHidden ? logit : std::clamp(logit, -limit, limit); });
   }
 }
 

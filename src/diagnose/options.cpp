@@ -38,7 +38,7 @@ void try_swapped_layout(Refit& refit) {
     if (compare_results(sample)[Role::out]->worst.ratio > 1) continue;
     const bool added = causal != p.causal;
     refit.offer_unscreened(
-        {"swapped-layout", matches("with the head and row axes swapped") + (added ? ", and causal" : ""),
+        {Cause::swapped_layout, matches("with the head and row axes swapped") + (added ? ", and causal" : ""),
          added ? "--layout bshd --causal" : "--layout bshd"},
         std::move(swapped));
   }
@@ -59,22 +59,23 @@ void try_bias(Refit& refit) {
   const TensorView& bias = refit.given().tensors[Role::bias];
   const bool boolean = p.bias == DType::boolean;
   const std::string noun = boolean ? "mask" : "bias";
-  refit.offer({"bias-ignored", matches("without the " + noun)}, [](Reading& r) { r.problem.bias.reset(); });
+  refit.offer({Cause::bias_ignored, matches("without the " + noun)},
+              [](Reading& r) { r.problem.bias.reset(); });
   for (const int axis : {kHead, kBatch}) {
     if (bias.size[axis] == 1 || bias.stride[axis] == 0) continue;
     const char* unit = axis == kHead ? "head" : "batch entry";
     refit.offer(
-        {"bias-shared", matches(fmt::format("in which every {0} has the {1} of the first", unit, noun))},
+        {Cause::bias_shared, matches(fmt::format("in which every {0} has the {1} of the first", unit, noun))},
         [axis](Reading& r) { r.tensors[Role::bias].stride[axis] = 0; });
   }
   if (p.q_len == p.kv_len) {
-    refit.offer({"bias-transposed", matches("with the " + noun + " transposed")}, [](Reading& r) {
+    refit.offer({Cause::bias_transposed, matches("with the " + noun + " transposed")}, [](Reading& r) {
       std::swap(r.tensors[Role::bias].stride[kRow], r.tensors[Role::bias].stride[kColumn]);
     });
   }
   if (boolean) return;
   const auto try_factor = [&](const char* why, double factor) {
-    refit.offer({"bias-scaled", matches(fmt::format("with the bias times {:.4g}: {}", factor, why))},
+    refit.offer({Cause::bias_scaled, matches(fmt::format("with the bias times {:.4g}: {}", factor, why))},
                 [factor](Reading& r) {
                   r.late_change = [factor](Reading& part) { part.multiply(Role::bias, DType::f32, factor); };
                 });
@@ -87,13 +88,13 @@ void try_descales(Refit& refit) {
   constexpr std::array kFactors{Role::q_descale, Role::k_descale, Role::v_descale};
   for (const int axis : {kHead, kBatch}) {
     const char* unit = axis == kHead ? "KV head" : "batch entry";
-    refit.offer({"descale-shared",
+    refit.offer({Cause::descale_shared,
                  matches(fmt::format("in which every {} has the descale factors of the first", unit))},
                 [&](Reading& r) {
                   for (const Role role : kFactors) r.tensors[role].stride[axis] = 0;
                 });
   }
-  refit.offer({"descale-ignored", matches("without the descale factors")}, [&](Reading& r) {
+  refit.offer({Cause::descale_ignored, matches("without the descale factors")}, [&](Reading& r) {
     for (const Role role : kFactors) r.map(role, DType::f32, [](const Dims&, double) { return 1.0; });
   });
 }
@@ -102,13 +103,14 @@ void try_head_mapping(Refit& refit) {
   const Problem& p = refit.problem();
   if (p.group_size() == 1) return;
   if (p.kv_heads > 1) {
-    refit.offer({"head-mapping", matches(fmt::format("in which head h reads KV head h mod {}, not h / {}",
-                                                     p.kv_heads, p.group_size()))},
-                [](Reading& r) { r.departure.kv_head_modulo = true; });
+    refit.offer(
+        {Cause::head_mapping, matches(fmt::format("in which head h reads KV head h mod {}, not h / {}",
+                                                  p.kv_heads, p.group_size()))},
+        [](Reading& r) { r.departure.kv_head_modulo = true; });
   }
   if (!has_key_rows(refit.focus().role())) return;
   for (const int64_t member : {p.group_size() - 1, int64_t{0}}) {
-    refit.offer({"group-not-summed",
+    refit.offer({Cause::group_not_summed,
                  fmt::format("dk and dv match those of the {} head of each group alone: they are not summed "
                              "over the group",
                              member == 0 ? "first" : "last")},
@@ -123,7 +125,7 @@ void try_head_mapping(Refit& refit) {
 
 std::vector<std::pair<Diagnosis, Change>> other_causal_readings(const Problem& problem) {
   std::vector<std::pair<Diagnosis, Change>> readings;
-  const auto add = [&](const char* key, const std::string& how, const std::string& flags, bool causal,
+  const auto add = [&](Cause key, const std::string& how, const std::string& flags, bool causal,
                        Align align) {
     readings.emplace_back(Diagnosis{key, matches(how), flags}, [causal, align](Reading& r) {
       r.problem.causal = causal;
@@ -133,18 +135,19 @@ std::vector<std::pair<Diagnosis, Change>> other_causal_readings(const Problem& p
   const Align other = problem.align == Align::top_left ? Align::bottom_right : Align::top_left;
   const std::string other_name = other == Align::top_left ? "top-left" : "bottom-right";
   if (problem.alignment_matters()) {
-    add("other-alignment", "with the diagonal aligned " + other_name, "--align " + other_name, problem.causal,
-        other);
+    add(Cause::other_alignment, "with the diagonal aligned " + other_name, "--align " + other_name,
+        problem.causal, other);
   }
   if (problem.causal) {
-    add("not-causal", "without the causal mask", "--no-causal", false, problem.align);
+    add(Cause::not_causal, "without the causal mask", "--no-causal", false, problem.align);
     return readings;
   }
-  add("causal", "with a causal mask", "--causal", true, problem.align);
+  add(Cause::causal, "with a causal mask", "--causal", true, problem.align);
   Problem causal = problem;
   causal.causal = true;
   if (causal.alignment_matters()) {
-    add("causal", "with a causal mask aligned " + other_name, "--causal --align " + other_name, true, other);
+    add(Cause::causal, "with a causal mask aligned " + other_name, "--causal --align " + other_name, true,
+        other);
   }
   return readings;
 }
@@ -154,18 +157,18 @@ void try_conventions(Refit& refit) {
   const std::string base = p.lse_base_2 ? "e" : "2";
   const auto flip_base = [](Reading& r) { r.problem.lse_base_2 = !r.problem.lse_base_2; };
   if (refit.focus().role() == Role::lse) {
-    refit.offer({"lse-base", "lse is in base " + base, "--lse-base " + base}, flip_base);
+    refit.offer({Cause::lse_base, "lse is in base " + base, "--lse-base " + base}, flip_base);
     if (p.alibi && p.causal) {
-      refit.offer(
-          {"alibi-lse", "lse matches ALiBi as slope * key, which gives the same out as -slope * distance"},
-          [](Reading& r) { r.late_change = remove_alibi_row_term; });
+      refit.offer({Cause::alibi_lse,
+                   "lse matches ALiBi as slope * key, which gives the same out as -slope * distance"},
+                  [](Reading& r) { r.late_change = remove_alibi_row_term; });
     }
   }
   for (const auto& reading : other_causal_readings(p)) {
     const Diagnosis& cause = reading.first;
     refit.offer(cause, reading.second);
-    if (!refit.is_wrong(Role::lse) || cause.key != "causal") continue;
-    refit.offer({cause.key, cause.text + ", and lse in base " + base, cause.flags + " --lse-base " + base},
+    if (!refit.is_wrong(Role::lse) || cause.cause != Cause::causal) continue;
+    refit.offer({cause.cause, cause.text + ", and lse in base " + base, cause.flags + " --lse-base " + base},
                 [&](Reading& r) {
                   reading.second(r);
                   flip_base(r);
@@ -177,19 +180,21 @@ void try_conventions(Refit& refit) {
 void try_options(Refit& refit) {
   const Problem& p = refit.problem();
   if (p.windowed()) {
-    refit.offer({"window-ignored", matches("without the window")},
+    refit.offer({Cause::window_ignored, matches("without the window")},
                 [](Reading& r) { r.problem.window_left = r.problem.window_right = -1; });
   }
   if (p.softcap > 0) {
-    refit.offer({"softcap-ignored", matches("without the softcap")},
+    refit.offer({Cause::softcap_ignored, matches("without the softcap")},
                 [](Reading& r) { r.problem.softcap = 0; });
   }
   if (p.sinks) {
-    refit.offer({"sinks-ignored", matches("without the sinks")}, [](Reading& r) { r.problem.sinks = false; });
+    refit.offer({Cause::sinks_ignored, matches("without the sinks")},
+                [](Reading& r) { r.problem.sinks = false; });
   }
   if (p.alibi) {
-    refit.offer({"alibi-ignored", matches("without ALiBi")}, [](Reading& r) { r.problem.alibi = false; });
-    refit.offer({"alibi-sign", matches("in which ALiBi rewards distance: its sign is wrong")},
+    refit.offer({Cause::alibi_ignored, matches("without ALiBi")},
+                [](Reading& r) { r.problem.alibi = false; });
+    refit.offer({Cause::alibi_sign, matches("in which ALiBi rewards distance: its sign is wrong")},
                 [](Reading& r) { r.multiply(Role::alibi_slopes, DType::f32, -1); });
   }
   if (p.bias) try_bias(refit);
@@ -204,7 +209,7 @@ void try_band_edges(Refit& refit) {
     r.departure.lost_from_diagonal = true;
   };
   if (p.causal) {
-    refit.offer({"causal-off-by-one", matches("in which each row also sees the key after its diagonal")},
+    refit.offer({Cause::causal_off_by_one, matches("in which each row also sees the key after its diagonal")},
                 [](Reading& r) {
                   r.problem.causal = false;
                   r.problem.window_right = 1;
@@ -214,19 +219,20 @@ void try_band_edges(Refit& refit) {
   for (const auto& [left, right] : {std::pair(-1, 0), {1, 0}, {0, -1}, {0, 1}, {-1, -1}, {1, 1}}) {
     if ((left != 0 && window[0] < 0) || (right != 0 && window[1] < 0)) continue;
     const char* side = right == 0 ? "the left" : (left == 0 ? "the right" : "each side");
-    refit.offer({"window-off-by-one", matches(fmt::format("with a window one key {} on {}",
-                                                          left + right < 0 ? "shorter" : "longer", side))},
-                [&, left = left, right = right](Reading& r) {
-                  // A bound of 0 has no shorter one: it loses the diagonal.
-                  const auto move = [&](int64_t& bound, int by) {
-                    bound + by < 0 && by < 0 ? lose_diagonal(r) : void(bound += by);
-                  };
-                  move(r.problem.window_left, left);
-                  move(r.problem.window_right, right);
-                });
+    refit.offer(
+        {Cause::window_off_by_one, matches(fmt::format("with a window one key {} on {}",
+                                                       left + right < 0 ? "shorter" : "longer", side))},
+        [&, left = left, right = right](Reading& r) {
+          // A bound of 0 has no shorter one: it loses the diagonal.
+          const auto move = [&](int64_t& bound, int by) {
+            bound + by < 0 && by < 0 ? lose_diagonal(r) : void(bound += by);
+          };
+          move(r.problem.window_left, left);
+          move(r.problem.window_right, right);
+        });
   }
   if (p.causal) {
-    refit.offer({"causal-off-by-one", matches("in which no row sees the key on its diagonal")},
+    refit.offer({Cause::causal_off_by_one, matches("in which no row sees the key on its diagonal")},
                 lose_diagonal);
   }
 }

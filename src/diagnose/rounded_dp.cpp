@@ -64,9 +64,8 @@ void try_rounded_dp(Refit& refit) {
   // A dP is seldom over three times |dO| |V| / sqrt(columns).
   reading.model.product += 3 * reading.model.probability / std::sqrt(static_cast<double>(p.v_dim));
   refit.offer_unscreened(
-      {"dp-in-16-bits",
-       fmt::format("dP = dO V' is rounded to {} before the softmax's backward pass", name_of(p.dtype)), "",
-       true},
+      {Cause::dp_in_16_bits,
+       fmt::format("dP = dO V' is rounded to {} before the softmax's backward pass", name_of(p.dtype))},
       reading, share < 0.25);
 }
 

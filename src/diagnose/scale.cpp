@@ -77,7 +77,7 @@ struct KnownScale {
 };
 
 /// `also` names the reading's other departure, if it has one.
-void try_fitted_scale(Refit& refit, const Diagnosis& also, const Change& change) {
+void try_fitted_scale(Refit& refit, const std::optional<Diagnosis>& also, const Change& change) {
   if (!refit.open() || has_few_weights(refit.problem())) return;
   const double asked = refit.problem().softmax_scale();
   const auto size = static_cast<double>(refit.problem().head_dim);
@@ -105,21 +105,21 @@ void try_fitted_scale(Refit& refit, const Diagnosis& also, const Change& change)
   const auto offer = [&](double scale, const char* why) {
     const std::string text = fmt::format("a scale of {:.7g}, not {:.7g}{}", scale, asked, why);
     const std::string flag = fmt::format("--scale {:.9g}", scale);
-    const bool alone = also.key.empty();
-    refit.offer(
-        {alone ? "wrong-scale" : also.key, alone ? matches("with " + text) : also.text + " and " + text,
-         alone ? flag : also.flags + " " + flag},
-        [&](Reading& r) {
-          change(r);
-          r.problem.scale = scale;
-        });
+    const bool alone = !also;
+    refit.offer({alone ? Cause::wrong_scale : also->cause,
+                 alone ? matches("with " + text) : also->text + " and " + text,
+                 alone ? flag : also->flags + " " + flag},
+                [&](Reading& r) {
+                  change(r);
+                  r.problem.scale = scale;
+                });
   };
   if (!(best.squares < (refit.beyond_worst() ? 0.98 : 0.9) * unchanged.squares)) return;
   reading.problem.scale = best.scale;
   if (refit.is_promising(reading)) {
-    if (also.key.empty() && std::abs(best.scale) < 1e-4 * std::abs(asked)) {
+    if (!also && std::abs(best.scale) < 1e-4 * std::abs(asked)) {
       refit.offer(
-          {kLevelledLogits,
+          {Cause::levelled_logits,
            matches("in which all keys weigh the same, as after a clamp of the logits or a scale of 0")},
           [](Reading& r) { r.problem.scale = 0; });
     }
@@ -127,7 +127,7 @@ void try_fitted_scale(Refit& refit, const Diagnosis& also, const Change& change)
   }
   // With large logits a gradient asks for more digits than out can give.
   for (const Role role : {Role::dv, Role::dq}) {
-    if (!refit.open() || !refit.is_wrong(role) || !also.key.empty()) continue;
+    if (!refit.open() || !refit.is_wrong(role) || also) continue;
     const Excerpt excerpt = refit.excerpt_of(role, 16);
     ScaleFit finer(excerpt, reading, true);
     return offer(finer.shortest(finer.refine(finer.at(best.scale))), "");
@@ -139,21 +139,21 @@ void try_fitted_scale(Refit& refit, const Diagnosis& also, const Change& change)
 void try_scales(Refit& refit) {
   const Problem& p = refit.problem();
   if (const double usual = 1 / std::sqrt(static_cast<double>(p.head_dim)); usual != p.softmax_scale()) {
-    refit.offer(
-        {"scale-ignored", matches("with the default scale, 1/sqrt(head size): the scale given is ignored")},
-        [](Reading& r) { r.problem.scale.reset(); });
+    refit.offer({Cause::scale_ignored,
+                 matches("with the default scale, 1/sqrt(head size): the scale given is ignored")},
+                [](Reading& r) { r.problem.scale.reset(); });
   }
   if (const double rounded = round_to(p.dtype, p.softmax_scale());
       size_of(p.dtype) == 2 && rounded != p.softmax_scale()) {
     refit.offer(
-        {"scale-rounded", matches(fmt::format("with the scale rounded to {}", name_of(p.dtype))), "", true},
+        {Cause::scale_rounded, matches(fmt::format("with the scale rounded to {}", name_of(p.dtype)))},
         [rounded](Reading& r) { r.problem.scale = rounded; });
   }
-  try_fitted_scale(refit, {}, [](Reading&) {});
+  try_fitted_scale(refit, std::nullopt, [](Reading&) {});
   if (p.causal || !refit.beyond_worst()) return;
   // Saved tensors often come with neither setting.
   for (const auto& [cause, change] : other_causal_readings(p)) {
-    if (cause.key == "causal") try_fitted_scale(refit, cause, change);
+    if (cause.cause == Cause::causal) try_fitted_scale(refit, cause, change);
   }
 }
 
@@ -171,7 +171,7 @@ void try_factors(Refit& refit) {
   }
   if (factors[refit.focus().role()] == 0 || refit.comparisons()[refit.focus().role()]->checked < 8) return;
   refit.offer(
-      {"constant-factor", listed(parts)},
+      {Cause::constant_factor, listed(parts)},
       [&](Reading& r) {
         r.late_change = [factors](Reading& part) {
           for (const Role role : kOutputs) {

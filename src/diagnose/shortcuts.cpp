@@ -31,9 +31,8 @@ void try_scaled_operands(Refit& refit) {
   if (scale == 0) return;
   const auto offer = [&](const char* what, double q_factor, double k_factor) {
     refit.offer(
-        {"scaled-in-16-bits",
-         fmt::format("{} is rounded to {} before the product", what, name_of(refit.problem().dtype)), "",
-         true},
+        {Cause::scaled_in_16_bits,
+         fmt::format("{} is rounded to {} before the product", what, name_of(refit.problem().dtype))},
         [=](Reading& r) {
           r.late_change = [=](Reading& part) {
             if (q_factor != 1) round_scaled(part, Role::q, q_factor);
@@ -50,9 +49,9 @@ void try_scaled_operands(Refit& refit) {
 }
 
 void try_narrow_operands(Refit& refit) {
-  const auto offer = [&](const char* key, const char* text, double roundoff, double (*narrow)(double)) {
+  const auto offer = [&](Cause key, const char* text, double roundoff, double (*narrow)(double)) {
     refit.offer(
-        {key, text, "", true},
+        {key, text},
         [=](Reading& r) {
           r.model.probability = r.model.output = roundoff;
           r.late_change = [narrow](Reading& part) {
@@ -64,15 +63,15 @@ void try_narrow_operands(Refit& refit) {
         kShareOfOtherRoundings);
   };
   constexpr uint32_t kTf32Bits = 0xffffe000;
-  offer("tf32", "the products are in TF32: their operands are rounded to 11 bits", 0x1p-11,
+  offer(Cause::tf32, "the products are in TF32: their operands are rounded to 11 bits", 0x1p-11,
         [](double x) -> double {
           return bits_as<float>((bits_as<uint32_t>(static_cast<float>(x)) + 0x1000) & kTf32Bits);
         });
-  offer("tf32", "the products are in TF32: their operands are cut to 11 bits", 0x1p-10,
+  offer(Cause::tf32, "the products are in TF32: their operands are cut to 11 bits", 0x1p-10,
         [](double x) -> double {
           return bits_as<float>(bits_as<uint32_t>(static_cast<float>(x)) & kTf32Bits);
         });
-  offer("inputs-in-16-bits", "the inputs are rounded to bf16", 0x1p-8,
+  offer(Cause::inputs_in_16_bits, "the inputs are rounded to bf16", 0x1p-8,
         [](double x) { return round_to(DType::bf16, x); });
 }
 
@@ -80,18 +79,17 @@ void try_narrow_operands(Refit& refit) {
 void try_truncation(Refit& refit) {
   const double mean_loss = refit.given().model.output / (2 * M_LN2);
   for (const int truncations : {1, 2}) {
-    refit.offer({"truncation",
-                 truncations == 1 ? "results are rounded toward zero, not to nearest"
-                                  : "P and the results are rounded toward zero, not to nearest",
-                 "", true},
-                [=](Reading& r) {
-                  r.model.output *= 1.5;
-                  r.late_change = [=](Reading& part) {
-                    for (const Role role : {Role::out, Role::dq, Role::dk, Role::dv}) {
-                      part.multiply(role, DType::f32, 1 + truncations * mean_loss);
-                    }
-                  };
-                });
+    refit.offer(
+        {Cause::truncation, truncations == 1 ? "results are rounded toward zero, not to nearest"
+                                             : "P and the results are rounded toward zero, not to nearest"},
+        [=](Reading& r) {
+          r.model.output *= 1.5;
+          r.late_change = [=](Reading& part) {
+            for (const Role role : {Role::out, Role::dq, Role::dk, Role::dv}) {
+              part.multiply(role, DType::f32, 1 + truncations * mean_loss);
+            }
+          };
+        });
   }
 }
 
@@ -185,9 +183,8 @@ void try_rounded_scores(Refit& refit) {
   // A score near 0 that is the sum of large terms keeps the errors of these.
   reading.model.probability *= 2;
   refit.offer_unscreened(
-      {"scores-in-16-bits",
-       fmt::format("the scores are rounded to {} before the softmax", name_of(reading.problem.dtype)), "",
-       true},
+      {Cause::scores_in_16_bits,
+       fmt::format("the scores are rounded to {} before the softmax", name_of(reading.problem.dtype))},
       reading, share < 0.25);
 }
 
@@ -208,10 +205,9 @@ void try_narrow_sums(Refit& refit) {
     if (refit.beyond_worst() && given.worst.ratio <= 1 && is_diffuse(given)) continue;
     if (!is_diffuse(given) || !(refit.keys_repeat() || is_noise(refit, role))) return;
   }
-  refit.offer_unscreened(
-      {"16-bit-accumulation", fmt::format("the error is that of sums kept in {}, not fp32", name_of(p.dtype)),
-       "", true},
-      reading);
+  refit.offer_unscreened({Cause::sums_in_16_bits,
+                          fmt::format("the error is that of sums kept in {}, not fp32", name_of(p.dtype))},
+                         reading);
 }
 
 }  // namespace

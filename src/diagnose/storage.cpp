@@ -33,11 +33,12 @@ void try_pages(Refit& refit, const Diagnosis& cause,
 
 void try_page_tables(Refit& refit) {
   const int64_t width = refit.problem().pages_per_sequence();
-  try_pages(refit, {"page-truncated", matches("with page numbers cut to 16 bits")},
+  try_pages(refit, {Cause::page_truncated, matches("with page numbers cut to 16 bits")},
             [](int64_t, const int32_t* row, int64_t slot) { return row[slot] & 0xffff; });
-  try_pages(refit, {"pages-in-order", matches("that takes each sequence's pages to follow its first one")},
+  try_pages(refit,
+            {Cause::pages_in_order, matches("that takes each sequence's pages to follow its first one")},
             [](int64_t, const int32_t* row, int64_t slot) { return row[0] + slot; });
-  try_pages(refit, {"pages-in-order", matches("that reads the pages in order, without block_table")},
+  try_pages(refit, {Cause::pages_in_order, matches("that reads the pages in order, without block_table")},
             [width](int64_t sequence, const int32_t*, int64_t slot) { return sequence * width + slot; });
 }
 
@@ -55,7 +56,7 @@ void try_dense_strides(Refit& refit, const std::array<int, 4>& order, std::strin
     if (moves) roles.push_back(role);
   }
   const auto offer = [&](std::string_view what, std::span<const Role> changed) {
-    refit.offer({"strides-ignored",
+    refit.offer({Cause::strides_ignored,
                  matches(fmt::format("that takes {} to be contiguous in {} order, whatever its strides", what,
                                      layout))},
                 [&](Reading& r) {
@@ -74,7 +75,7 @@ void try_storage(Refit& refit) {
   const Problem& p = refit.problem();
   if (p.paged()) return try_page_tables(refit);
   if (!p.seqused_k.empty()) {
-    refit.offer({"seqused-ignored", matches("that also sees the keys past seqused_k")},
+    refit.offer({Cause::seqused_ignored, matches("that also sees the keys past seqused_k")},
                 [](Reading& r) { r.problem.seqused_k.clear(); });
   }
   try_dense_strides(refit, {kBatch, kHead, kRow, kColumn}, "bhsd");

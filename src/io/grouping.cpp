@@ -34,13 +34,13 @@ std::string place_of(const Item& anchor, const std::string& source) {
 
 std::vector<Call> find_calls(const std::vector<Item>& items, const std::string& source) {
   const bool has_forward = std::ranges::any_of(
-      items, [](const Item& item) { return item.holds_queries() && item.pass == Pass::forward; });
+      items, [](const Item& item) { return item.holds_queries() && item.pass == PassMark::forward; });
   std::vector<Call> calls;
   std::set<std::string_view> scopes;
   std::vector<std::string> others;
   for (const Item& item : items) {
     if (item.entry->is_tensor()) others.push_back(item.named_by_file ? item.label() : item.entry->name);
-    if (!item.holds_queries() || (has_forward && item.pass == Pass::backward)) continue;
+    if (!item.holds_queries() || (has_forward && item.pass == PassMark::backward)) continue;
     if (scopes.insert(item.scope).second) calls.push_back({&item});
   }
   if (others.empty()) reject("{}: there are no tensors in it", source);
@@ -101,7 +101,7 @@ Fields gather(Call& call, const std::string& source) {
     const Item& item = *candidate.item;
     if (item.known != nullptr) {
       const auto [rival, first] =
-          chosen[item.pass == Pass::backward ? 1 : 0].try_emplace(item.known->name, candidate);
+          chosen[item.pass == PassMark::backward ? 1 : 0].try_emplace(item.known->name, candidate);
       if (first) continue;
       if (rival->second.nearness == candidate.nearness && !agree(*rival->second.item, item)) {
         reject("{0}: both {1} and {2} could be {3}; choose one with --map {3}=NAME", fields.source,
@@ -160,7 +160,7 @@ std::vector<Fields> group_calls(const std::vector<Item>& items, const std::strin
       std::erase_if(half.candidates, [&](const Candidate& candidate) {
         const Item& item = *candidate.item;
         const bool gradient = is_tensor(item) && item.known->name.starts_with('d');
-        return is_tensor(item) && (item.pass == Pass::backward || gradient) != backward;
+        return is_tensor(item) && (item.pass == PassMark::backward || gradient) != backward;
       });
       Fields& part = all.emplace_back(gather(half, source));
       part.source += backward ? " (bwd)" : " (fwd)";

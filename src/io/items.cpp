@@ -17,13 +17,13 @@ std::string stem_of(const fs::path& path) {
 }
 
 /// `part` in lower case, less a word at either end that names a pass.
-std::string without_pass(std::string_view part, Pass& pass) {
+std::string without_pass(std::string_view part, PassMark& pass) {
   std::string lower = lower_case(part);
   for (const std::string word : {"fwd", "forward", "bwd", "backward"}) {
     const bool in_front = lower.starts_with(word + "_") || lower.starts_with(word + "-");
     const bool behind = lower.ends_with("_" + word) || lower.ends_with("-" + word);
     if (lower != word && !in_front && !behind) continue;
-    pass = word[0] == 'f' ? Pass::forward : Pass::backward;
+    pass = word[0] == 'f' ? PassMark::forward : PassMark::backward;
     return in_front ? lower.substr(word.size() + 1)
            : behind ? lower.substr(0, lower.size() - word.size() - 1)
                     : "";
@@ -130,7 +130,7 @@ void name_gradient_groups(std::vector<Item>& items) {
 struct Tagged {
   std::string tag;
   const KnownName* known;
-  Pass pass;
+  PassMark pass;
 };
 
 /// Each way to read the item's name as a known one with a tag before or after it.

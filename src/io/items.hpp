@@ -5,7 +5,7 @@
 
 namespace attn {
 
-enum class Pass { unmarked, forward, backward };
+enum class PassMark { unmarked, forward, backward };
 
 /// An entry of a file, with what its name and its place say about it.
 struct Item {
@@ -15,7 +15,7 @@ struct Item {
   std::string scope;  ///< The folders, file and keys around it, each ending in "/", without "fwd" or "bwd".
   std::string leaf;   ///< Its own name in lower case, likewise.
   std::string tag;    ///< The "layer0" of "layer0_q", which then is part of the scope.
-  Pass pass = Pass::unmarked;
+  PassMark pass = PassMark::unmarked;
   const KnownName* known = nullptr;
 
   bool is(std::string_view name) const { return known != nullptr && known->name == name; }

@@ -9,10 +9,10 @@
 #include "core/json.hpp"
 #include "io/case_file.hpp"
 #include "io/named_values.hpp"
+#include "judge/stored.hpp"
 #include "plugin/attn_check.h"
 #include "report/formats.hpp"
 #include "torch/entry_point.hpp"
-#include "trial/stored.hpp"
 
 namespace attn {
 namespace {

@@ -127,6 +127,14 @@ Explanation explanation_of(Code code) {
               "describes.",
               "Run the replay command, then `attn-check sanitize` for the source line of a device fault, "
               "or a debugger for a host one."};
+    case Code::exception:
+      return {"the kernel raises an exception by accident",
+              "A plain self-attention call, or a backward pass, ended in an exception from inside a "
+              "framework's operation or from autograd. An assert or raise of the kernel's own is a refusal "
+              "instead.",
+              "Read the traceback: usual causes are a shape that fits only whole tiles, a saved tensor that "
+              "is changed in place, and gradients that are not summed over a group of heads. If the limit "
+              "is intended, assert it, or declare it with --requires."};
     case Code::nan_swallowed:
       return {"a NaN in an input did not reach the result",
               "A NaN was planted in a live input, and results that depend on it came back finite. Such a "

@@ -55,7 +55,7 @@ void fields(auto& field, MaskPicture& mask) {
 void fields(auto& field, Finding& finding) {
   field.derived("id", finding.id());
   field.required("code", finding.code);
-  field.derived("severity", is_error(finding.code) ? "error" : "warning");
+  field.derived("severity", finding.is_error() ? "error" : "warning");
   field.required("message", finding.message);
   field("tensor", finding.tensor, kIfSet);
   field("index", finding.index);
@@ -66,7 +66,7 @@ void fields(auto& field, Finding& finding) {
   field("case_number", finding.case_number);
   field("call", finding.call);
   field("rank", finding.rank);
-  field("pass", finding.pass, kIfSet);
+  field("pass", finding.pass);
   field("occurrences", finding.occurrences);
   field("accepted", finding.accepted);
   field("case_file", finding.case_file, kIfSet);
@@ -135,7 +135,7 @@ class Writer {
       if (std::isinf(value)) return value > 0 ? "inf" : "-inf";
       // Widened, a float would print with nine digits of noise.
       return std::strtod(fmt::format("{}", value).c_str(), nullptr);
-    } else if constexpr (std::is_same_v<T, Code>) {
+    } else if constexpr (std::is_same_v<T, Code> || std::is_same_v<T, Pass>) {
       return name_of(value);
     } else {
       Writer writer;
@@ -200,6 +200,9 @@ class Reader {
       const auto code = json.is_string() ? parse_code(json.get<std::string>()) : std::nullopt;
       expect(code.has_value(), key, "a finding code that this version knows");
       value = *code;
+    } else if constexpr (std::is_same_v<T, Pass>) {
+      expect(json == "forward" || json == "backward", key, "forward or backward");
+      value = json == "forward" ? Pass::forward : Pass::backward;
     } else {
       expect(json.is_object(), key, "an object");
       Reader reader(json);

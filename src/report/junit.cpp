@@ -68,7 +68,7 @@ std::string render_junit(const Report& report) {
   Suite suite(report);
   std::set<std::string> probes_with_findings;
   for (const Finding& finding : report.findings) {
-    const char* outcome = report.strict || is_error(finding.code) ? "failure" : "system-out";
+    const char* outcome = report.strict || finding.is_error() ? "failure" : "system-out";
     suite.add(finding.id(), finding.accepted ? "skipped" : outcome,
               (finding.accepted ? "accepted by the baseline: " : "") + finding.message, details_of(finding));
     probes_with_findings.insert(finding.probe);

@@ -109,7 +109,7 @@ void add_refusals(std::vector<Note>& notes, const std::map<std::string, int64_t>
 std::vector<Note> what_ran(const Report& report) {
   std::vector<Note> notes = report.results;
   // An audit's figures are of its ordinary cases alone, and would seem to contradict an error in another.
-  if (report.command != "audit" || std::ranges::none_of(report.findings, is_error, &Finding::code)) {
+  if (report.command != "audit" || std::ranges::none_of(report.findings, &Finding::is_error)) {
     for (const Figures& figures : report.coverage.tensors)
       notes.push_back({figures.tensor, describe(figures)});
   }
@@ -169,7 +169,7 @@ class Page {
 };
 
 void print(Page& page, const Finding& finding) {
-  const char* style = is_error(finding.code) ? kRed : kYellow;
+  const char* style = finding.is_error() ? kRed : kYellow;
   page.headline(fmt::format("{}[{}]", standing_of(finding), name_of(finding.code)),
                 finding.accepted ? kCyan : style, finding.message);
   if (finding.accepted) return;

@@ -23,7 +23,7 @@ std::string sighting_of(const Finding& finding) {
   if (finding.occurrences > 1) parts.push_back(counted(finding.occurrences, "time"));
   if (finding.call) parts.push_back(fmt::format("in call {}", *finding.call));
   if (finding.rank) parts.push_back(fmt::format("on rank {}", *finding.rank));
-  if (!finding.pass.empty()) parts.push_back(fmt::format("in the {} pass", finding.pass));
+  if (finding.pass) parts.push_back(fmt::format("in the {} pass", name_of(*finding.pass)));
   if (!finding.probe.empty()) {
     const bool sanitizer_tool = finding.probe.ends_with("check");
     parts.push_back(sanitizer_tool ? "by " + finding.probe : "by the " + finding.probe + " probe");
@@ -39,7 +39,7 @@ void add_if_set(std::vector<Note>& notes, const char* label, const std::string& 
 
 std::string_view standing_of(const Finding& finding) {
   if (finding.accepted) return "accepted";
-  return is_error(finding.code) ? "error" : "warning";
+  return finding.is_error() ? "error" : "warning";
 }
 
 std::vector<Note> evidence_of(const Finding& finding) {

@@ -18,11 +18,13 @@ void from_json(const nlohmann::json& json, PerRole<T>& value) {
 ATTN_JSON_FIELDS(Note, label, text)
 ATTN_JSON_FIELDS(HeatMap, labels, rows_per_cell, rows, ratios)
 ATTN_JSON_FIELDS(MaskPicture, label, first_row, first_key, expected, recovered)
-ATTN_JSON_FIELDS(Finding, code, message, tensor, index, cause, key, notes, pass, heat_map, mask)
+ATTN_JSON_FIELDS(Size, error, elements, share)
+ATTN_JSON_FIELDS(Finding, code, message, tensor, index, fit, cause, key, notes, pass, size, lenient, heat_map,
+                 mask)
 ATTN_JSON_FIELDS(Figures, tensor, typical, worst, allowance, elements, unchecked)
 ATTN_JSON_FIELDS(RerunCounts, runs, wrong, differing, seconds, kernel_seconds)
-ATTN_JSON_FIELDS(Observation, outcome, reason, backward_refused, blunt, fatal, finding, diagnosed, flags,
-                 figures, hashes, reruns, kernel_seconds, compile_seconds)
+ATTN_JSON_FIELDS(Observation, outcome, reason, backward_refused, blunt, fatal, finding, flags, step, obstacle,
+                 remarks, figures, hashes, reruns, kernel_seconds, compile_seconds)
 ATTN_JSON_FIELDS(Abilities, summary, devices, dtypes, features, needs, alignment, length_multiple,
                  head_dim_multiple, max_head_dim, backward)
 ATTN_JSON_FIELDS(KernelOptions, kernel, device, layout, call, args, requirements, sanitizer_log)

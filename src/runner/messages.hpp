@@ -2,7 +2,7 @@
 
 // What the supervisor and its workers say to each other.
 
-#include "trial/instrument.hpp"
+#include "judge/instrument.hpp"
 
 namespace attn {
 

@@ -22,12 +22,12 @@ bool is_far(const Trial& trial) {
   return std::ranges::any_of(trial.placements.items, [](const Placement& at) { return at.far_axis >= 0; });
 }
 
-Observation hang_in(const char* pass, double timeout) {
-  return {
-      .fatal = true,
-      .finding = Finding{.code = Code::hang,
-                         .message = fmt::format("the {} pass does not end within {:.3g} s", pass, timeout),
-                         .pass = pass}};
+Observation hang_in(Pass pass, double timeout) {
+  return {.fatal = true,
+          .finding = Finding{
+              .code = Code::hang,
+              .message = fmt::format("the {} pass does not end within {:.3g} s", name_of(pass), timeout),
+              .pass = pass}};
 }
 
 }  // namespace
@@ -38,19 +38,19 @@ double work_of(const Problem& p) {
 }
 
 Supervisor::Supervisor(const KernelOptions& options, const std::string& python, std::optional<double> timeout)
-    : nursery_(options, python), timeout_(timeout) {
+    : pool_(options, python), timeout_(timeout) {
   worker();
   abilities_ = loaded_.abilities;
 }
 
 Supervisor::~Supervisor() {
-  if (worker_) nursery_.discard(*worker_);
+  if (worker_) pool_.discard(*worker_);
 }
 
 Worker& Supervisor::worker() {
   if (!worker_) {
     Loaded again;
-    worker_ = nursery_.take(loaded_.device.empty() ? loaded_ : again);
+    worker_ = pool_.take(loaded_.device.empty() ? loaded_ : again);
     worker_used_ = false;
   }
   return *worker_;
@@ -58,7 +58,7 @@ Worker& Supervisor::worker() {
 
 void Supervisor::restart() {
   if (!worker_ || !worker_used_) return;
-  nursery_.discard(*worker_);
+  pool_.discard(*worker_);
   worker_.reset();
 }
 
@@ -70,7 +70,7 @@ Observation Supervisor::run(const Trial& trial) {
   if (const auto limit = broken_limit(abilities_, trial))
     return {.outcome = Outcome::skipped, .reason = *limit};
   const Stopwatch watch;
-  if (bytes_of(trial) > 1 << 30) nursery_.settle();
+  if (bytes_of(trial) > 1 << 30) pool_.settle();
   const bool fresh = !worker_used_ || !worker_;
   worker().channel.send(Message::run, encode(trial));
   // The host imports slow modules before it forks the second worker, and a user's module may compile.
@@ -103,7 +103,7 @@ Observation Supervisor::await(const Trial& trial) {
   const double until_launched = on_gpu() && !timeout_ && !timeout_limit_ ? 6 * timeout : timeout;
   const bool far = !on_gpu() && is_far(trial);
   const int64_t resident = far ? resident_bytes(worker().id) : 0;
-  const char* pass = nullptr;
+  std::optional<Pass> pass;
   double patience = kNever;
   double compiling = 0;
   for (;;) {
@@ -111,14 +111,14 @@ Observation Supervisor::await(const Trial& trial) {
     switch (message.kind) {
       case Message::forward:
       case Message::backward:
-        pass = name_of(message.kind == Message::forward ? Pass::forward : Pass::backward);
+        pass = message.kind == Message::forward ? Pass::forward : Pass::backward;
         patience = until_launched;
         break;
       case Message::launched:
         patience = timeout;
         break;
       case Message::left:
-        pass = nullptr;
+        pass.reset();
         patience = kNever;
         break;
       case Message::compiling:
@@ -140,27 +140,27 @@ Observation Supervisor::await(const Trial& trial) {
                   .reason = "it runs out of time while it fills the memory that far strides span",
                   .fatal = true};
         }
-        return hang_in(pass, patience);
+        return hang_in(pass.value(), patience);
       default:
         return lose_worker(pass);
     }
   }
 }
 
-Observation Supervisor::lose_worker(const char* pass) {
-  const Ending ending = nursery_.reap(worker());
+Observation Supervisor::lose_worker(std::optional<Pass> pass) {
+  const Ending ending = pool_.reap(worker());
   worker_.reset();
-  if (pass == nullptr || ending.signal == SIGKILL) {
+  if (!pass || ending.signal == SIGKILL) {
     const char* cause = ending.signal == SIGKILL ? ", as when memory runs out" : " outside the kernel";
     return {.outcome = Outcome::undecided,
             .reason = fmt::format("the worker ended with {}{}", ending.describe(), cause),
             .fatal = true};
   }
   return {.fatal = true,
-          .finding =
-              Finding{.code = Code::crash,
-                      .message = fmt::format("the {} pass ends the process with {}", pass, ending.describe()),
-                      .pass = pass}};
+          .finding = Finding{.code = Code::crash,
+                             .message = fmt::format("the {} pass ends the process with {}", name_of(*pass),
+                                                    ending.describe()),
+                             .pass = pass}};
 }
 
 Dump Supervisor::dump(const Trial& trial, const DumpRequest& request) {

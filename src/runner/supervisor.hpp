@@ -1,6 +1,6 @@
 #pragma once
 
-#include "runner/nursery.hpp"
+#include "runner/worker_pool.hpp"
 
 namespace attn {
 
@@ -34,10 +34,10 @@ class Supervisor {
  private:
   Worker& worker();
   Observation await(const Trial& trial);
-  Observation lose_worker(const char* pass);
+  Observation lose_worker(std::optional<Pass> pass);
   double timeout_for(const Trial& trial) const;
 
-  Nursery nursery_;
+  WorkerPool pool_;
   std::optional<Worker> worker_;
   bool worker_used_ = false;
   Loaded loaded_;

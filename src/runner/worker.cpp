@@ -7,10 +7,10 @@
 #include <mutex>
 
 #include "core/error.hpp"
+#include "judge/evidence.hpp"
 #include "plugin/loader.hpp"
 #include "runner/messages.hpp"
 #include "runner/process.hpp"
-#include "trial/evidence.hpp"
 
 namespace attn {
 namespace {
@@ -87,11 +87,11 @@ Observation after_fault(const DeviceFault& fault, std::optional<Pass> pass) {
     return {.outcome = Outcome::undecided,
             .reason = "the device was lost outside the kernel: " + text,
             .fatal = true};
-  Finding finding{.code = Code::crash, .pass = name_of(*pass)};
+  Finding finding{.code = Code::crash, .pass = pass};
   const std::string what = text.substr(text.rfind(": ") == std::string::npos ? 0 : text.rfind(": ") + 2);
   if (text.find("illegal memory access") != std::string::npos) finding.code = Code::out_of_bounds;
   if (text.find("misaligned") != std::string::npos) finding.code = Code::misaligned;
-  finding.message = fmt::format("the {} pass faults on the device: {}", finding.pass, what);
+  finding.message = fmt::format("the {} pass faults on the device: {}", name_of(*pass), what);
   return {.fatal = true, .finding = finding};
 }
 

@@ -53,7 +53,8 @@ class Diagnose : public OnDevice {
   std::string cause_of(const Sample& sample) {
     const std::optional<Diagnosis> found = sample.diagnose_on(*device);
     if (!found) return "none";
-    return found->key + (found->shortcut ? " (shortcut): " : ": ") + found->text + " [" + found->flags + "]";
+    return std::string(name_of(found->cause)) + (is_shortcut(found->cause) ? " (shortcut): " : ": ") +
+           found->text + " [" + found->flags + "]";
   }
 
   void expect(const Sample& sample, const std::string& key, const std::string& words = "") {

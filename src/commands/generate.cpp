@@ -1,0 +1,213 @@
+#include "commands/generate.hpp"
+
+#include <algorithm>
+#include <numeric>
+
+namespace attn {
+namespace {
+
+int64_t draw_length(Random& random) {
+  const int64_t tiles = random.pick({1, 1, 1, 2, 2, 3, 4, 8});
+  switch (random.between(0, 9)) {
+    case 0:
+    case 1:
+      return 128 * tiles;
+    case 2:
+    case 3:
+      return 128 * tiles + random.pick({-64, 64});
+    case 4:
+    case 5:
+      return 64 * tiles + 1;
+    case 6:
+      return random.pick({16, 32, 64, 128}) * tiles + random.pick({-1, 0, 1});
+    case 7:
+      return random.pick({1, 1, 2, 3, 5, 8, 17});
+    default:
+      return random.between(2, 150 * tiles);
+  }
+}
+
+void draw_sizes(Problem& p, const Space& space, Random& random) {
+  const Abilities& abilities = space.abilities;
+  p.dtype = random.pick(space.dtypes);
+  if (p.dtype == DType::e4m3 && random.percent(50)) p.dtype = space.dtypes[0];
+  if (space.head_dims.empty() || (!space.dim_pairs.empty() && random.percent(8))) {
+    const auto [head_dim, v_dim] = random.pick(space.dim_pairs);
+    p.head_dim = head_dim;
+    p.v_dim = v_dim;
+  } else {
+    p.head_dim = p.v_dim = space.head_dims[random.between(
+        0, random.percent(50) ? std::min<int64_t>(1, std::ssize(space.head_dims) - 1)
+                              : std::ssize(space.head_dims) - 1)];
+  }
+  p.batch = random.pick({1, 2, 2, 3});
+  p.kv_heads = random.pick({1, 2, 2, 3, 4});
+  p.heads = p.kv_heads *
+            (abilities.has(ATTN_GROUPED_HEADS) && random.percent(35) ? random.pick({2, 2, 3, 4, 7}) : 1);
+
+  p.q_len = p.kv_len = length_from(draw_length(random), abilities);
+  const bool uneven = !abilities.requires_that(ATTN_NEEDS_SAME_LENGTH);
+  if (uneven && random.percent(45)) p.q_len = length_from(draw_length(random), abilities);
+  if (space.longest_q > 0 || (space.decodes && random.percent(10))) {
+    p.q_len = random.percent(50) ? 1 : random.between(1, space.longest_q > 0 ? space.longest_q : 8);
+    // Long enough to be split across keys.
+    if (random.percent(60))
+      p.kv_len = length_from(random.between(1, 4) << random.between(8, 15), abilities) +
+                 (abilities.length_multiple > 1 ? 0 : random.between(-1, 0));
+  }
+}
+
+/// Tiles are powers of two, so a size with few factors of two ends in a partial one.
+void move_to_edges(Problem& p, const Space& space, Random& random) {
+  if (space.abilities.length_multiple <= 1 && random.percent(80)) {
+    p.kv_len += p.kv_len % 16 == 0 ? 1 : 0;
+    p.q_len += p.q_len % 16 == 0 ? 1 : 0;
+  }
+  if (space.head_dims.empty() || p.head_dim != p.v_dim || random.percent(40)) return;
+  const auto twos = [](int64_t size) { return size & -size; };
+  p.head_dim = p.v_dim = std::ranges::min(
+      {random.pick(space.head_dims), random.pick(space.head_dims), random.pick(space.head_dims)}, {}, twos);
+}
+
+void draw_options(Problem& p, const Space& space, const Probe& probe, Random& random) {
+  const Abilities& abilities = space.abilities;
+  const auto on = [&](uint64_t feature, int chance) {
+    const bool drawn = random.percent(chance) || (probe.wants & feature) != 0;
+    return drawn && abilities.has(feature) && (probe.avoids & feature) == 0;
+  };
+  p.causal = space.always_causal || on(ATTN_CAUSAL, 50);
+  if (abilities.has(ATTN_TOP_LEFT) && abilities.has(ATTN_BOTTOM_RIGHT))
+    p.align = random.pick({Align::top_left, Align::bottom_right});
+  if (on(ATTN_WINDOW, 18)) {
+    p.window_left = random.pick<int64_t>({1, 15, 32, 63, 64, 100, 128});
+    p.window_right = p.causal ? 0 : random.pick<int64_t>({0, 7, 64});
+  }
+  if (on(ATTN_SCALE, 25)) p.scale = random.pick({0.05, 0.1, 0.2, 0.3});
+  if (on(ATTN_SOFTCAP, 12)) p.softcap = random.pick({1.5, 4.0, 30.0});
+  if (on(ATTN_BIAS, 10)) p.bias = p.dtype_of(Role::out);
+  if (on(ATTN_BOOL_MASK, 7)) p.bias = DType::boolean;
+  if (p.bias && !space.always_causal && random.percent(70)) p.causal = false;
+  p.alibi = on(ATTN_ALIBI, 8);
+  p.sinks = on(ATTN_SINKS, 8);
+  // Extreme values cost a backward pass its recomputed probabilities, which the forward pass cannot show.
+  p.backward = abilities.backward && random.percent(probe.name == std::string_view("values") ? 85 : 60);
+}
+
+Packing draw_packing(const Space& space, const Probe& probe, Random& random) {
+  const Abilities& abilities = space.abilities;
+  const auto on = [&](uint64_t feature, uint64_t need, int chance) {
+    const bool drawn =
+        (random.percent(chance) && space.pins.shapes.empty() && (probe.avoids & feature) == 0) ||
+        (probe.wants & feature) != 0;
+    return abilities.requires_that(need) || (drawn && abilities.has(feature));
+  };
+  if (on(ATTN_PAGED, ATTN_NEEDS_PAGED, probe.at_edges ? 15 : 8) && !space.page_sizes.empty()) {
+    return {.queries = space.packs_queries_for_pages && on(ATTN_VARLEN, ATTN_NEEDS_VARLEN, 30),
+            .page_size = random.pick(space.page_sizes)};
+  }
+  if (on(ATTN_VARLEN, ATTN_NEEDS_VARLEN, probe.at_edges ? 35 : 14)) {
+    // Engines pad the tokens to a fixed number. That is no ordinary call, though.
+    const bool spare =
+        probe.name != std::string_view("reference") && random.percent(probe.at_edges ? 80 : 40);
+    return {.queries = true, .keys = true, .spare_rows = spare ? random.pick({1, 2, 70}) : 0};
+  }
+  return {.used_keys = on(ATTN_SEQUSED, 0, 4)};
+}
+
+/// Takes from what matters least, and keeps the tails of the lengths.
+void fit_work(Problem& p, double most_work, const Abilities& abilities) {
+  const int64_t tile = length_from(128, abilities);
+  while (work_of(p) > most_work) {
+    int64_t& longer = p.q_len > p.kv_len ? p.q_len : p.kv_len;
+    if (p.batch > 2) {  // NOLINT(bugprone-branch-clone): the second entry is the last thing to go.
+      --p.batch;
+    } else if (p.kv_heads > 2 || (p.kv_heads == 2 && longer <= 3 * tile && p.group_size() == 1)) {
+      p.heads -= p.group_size();
+      --p.kv_heads;
+    } else if (p.group_size() > 2) {
+      p.heads = 2 * p.kv_heads;
+    } else if (longer > 3 * tile) {
+      const int64_t shorter = longer - std::max<int64_t>(longer / tile / 2, 1) * tile;
+      if (p.q_len == p.kv_len) p.q_len = shorter;
+      longer = shorter;
+    } else if (p.batch > 1) {
+      --p.batch;
+    } else {
+      return;
+    }
+  }
+}
+
+}  // namespace
+
+void pack(Problem& p, const Packing& packing, const Abilities& abilities, Random& random) {
+  const bool same_lengths = p.q_len == p.kv_len;
+  const int64_t full = random.between(0, std::max<int64_t>(p.batch - 1, 0));
+  const auto shorter = [&](int64_t length) {
+    return length == 0 ? 0 : std::min(length_from(random.between(1, length), abilities), length);
+  };
+  p.cu_seqlens_q.assign(packing.queries ? 1 : 0, 0);
+  p.cu_seqlens_k.assign(packing.keys ? 1 : 0, 0);
+  p.seqused_k.clear();
+  for (int64_t i = 0; i < p.batch; ++i) {
+    const auto kv_len = static_cast<int32_t>(i == full ? p.kv_len : shorter(p.kv_len));
+    const auto q_len = static_cast<int32_t>(same_lengths ? kv_len : (i == full ? p.q_len : shorter(p.q_len)));
+    if (packing.queries) p.cu_seqlens_q.push_back(p.cu_seqlens_q.back() + q_len);
+    if (packing.keys) p.cu_seqlens_k.push_back(p.cu_seqlens_k.back() + kv_len);
+    if (packing.used_keys || packing.page_size > 0) p.seqused_k.push_back(kv_len);
+  }
+  p.q_tokens = packing.queries ? p.cu_seqlens_q.back() + packing.spare_rows : 0;
+  p.kv_tokens = packing.keys ? p.cu_seqlens_k.back() + packing.spare_rows : 0;
+  p.page_size = packing.page_size;
+  p.block_table.clear();
+  p.pages = 0;
+  if (packing.page_size == 0) return;
+  // Unused entries name pages too, which no sequence uses.
+  const int64_t entries = p.batch * ceil_div(p.kv_len, p.page_size);
+  p.pages = entries + 2;
+  p.block_table.resize(p.pages);
+  std::iota(p.block_table.begin(), p.block_table.end(), 0);
+  random.shuffle(p.block_table);
+  p.block_table.resize(entries);
+}
+
+Trial draw_case(const Space& space, const Probe& probe, double most_work, Random& random) {
+  Problem p{.align = space.plain.align, .lse_base_2 = space.plain.lse_base_2};
+  draw_sizes(p, space, random);
+  if (probe.at_edges) move_to_edges(p, space, random);
+  if (!space.pins.dtypes.empty()) p.dtype = random.pick(space.pins.dtypes);
+  draw_options(p, space, probe, random);
+  const Packing packing = draw_packing(space, probe, random);
+  if (packing.page_size > 0 && !packing.queries) {
+    p.q_len = std::min(p.q_len,
+                       random.percent(50) ? 1 : random.between(1, space.longest_q > 0 ? space.longest_q : 8));
+  }
+  if (packing.queries || packing.used_keys) p.batch += 1;
+  fit_work(p, most_work, space.abilities);
+  const DType drawn = p.dtype;
+  space.pins.apply_to(p, random.next());
+  if (p.bias == drawn) p.bias = p.dtype_of(Role::out);
+  if (!space.pins.kv_lens.empty() && space.pins.shapes.empty() &&
+      space.abilities.requires_that(ATTN_NEEDS_SAME_LENGTH))
+    p.q_len = p.kv_len;
+  if (packing.queries || packing.used_keys || packing.page_size > 0) {
+    p.bias.reset();
+    pack(p, packing, space.abilities, random);
+  }
+  p.backward = p.backward && !p.paged() && p.dtype != DType::e4m3;
+  p.dropout_seed = random.next() >> 2;
+
+  Recipe recipe{.seed = random.next(),
+                .mask = p.bias == DType::boolean ? MaskPattern::random : MaskPattern::none};
+  // Some faults need two causes at once.
+  if (probe.name != std::string_view("reference") && random.percent(10)) {
+    recipe.family = random.pick({Family::shifted_logits, Family::large_logits});
+    recipe.level = recipe.family == Family::shifted_logits ? -120 : 16;
+  }
+  return {.subject = {p, recipe},
+          .probe = probe.name,
+          .natural_order = space.abilities.natural_order(),
+          .mask_reading = MaskReading::on_mismatch};
+}
+
+}  // namespace attn

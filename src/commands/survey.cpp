@@ -1,0 +1,243 @@
+#include "commands/survey.hpp"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+#include "commands/conventions.hpp"
+#include "commands/generate.hpp"
+#include "core/text.hpp"
+#include "plugin/loader.hpp"
+
+namespace attn {
+namespace {
+
+constexpr std::array kDtypes{DType::bf16, DType::f16, DType::f32, DType::e4m3};
+/// The usual ones first, since a kernel that compiles for each may not get them all.
+constexpr std::array<int64_t, 18> kHeadDims{64,  128, 32, 80, 256, 96, 16, 40, 192,
+                                            160, 112, 72, 48, 24,  8,  20, 7,  512};
+constexpr std::array<int64_t, 4> kPageSizes{16, 256, 64, 1};
+
+/// Gives the problem the tables that the kernel cannot do without.
+Problem packed_as_needed(Problem problem, const Abilities& abilities, int64_t page_size) {
+  const Packing packing{
+      .queries = abilities.requires_that(ATTN_NEEDS_VARLEN),
+      .keys = abilities.requires_that(ATTN_NEEDS_VARLEN) && !abilities.requires_that(ATTN_NEEDS_PAGED),
+      .page_size = abilities.requires_that(ATTN_NEEDS_PAGED) ? page_size : 0};
+  Random random(0);
+  if (packing.queries || packing.page_size > 0) pack(problem, packing, abilities, random);
+  return problem;
+}
+
+std::vector<Problem> plain_candidates(const Pins& pins, const Abilities& abilities) {
+  constexpr std::array<std::array<int64_t, 2>, 5> kLengths{
+      {{128, 128}, {256, 256}, {1, 256}, {1024, 1024}, {16, 16}}};
+  constexpr std::array<std::array<int64_t, 2>, 9> kDims{
+      {{64, 64}, {128, 128}, {32, 32}, {256, 256}, {16, 16}, {80, 80}, {96, 96}, {192, 128}, {576, 512}}};
+  std::vector<Problem> problems;
+  const auto add = [&](const Problem& drawn) {
+    for (const int64_t page_size : kPageSizes) {
+      for (uint64_t choice = 0; choice < 4; ++choice) {
+        Problem problem = drawn;
+        pins.apply_to(problem, choice);
+        problem.backward = false;
+        problem = packed_as_needed(problem, abilities, page_size);
+        if (std::ranges::count(problems, problem) == 0) problems.push_back(problem);
+      }
+    }
+  };
+  for (const auto& [q_len, kv_len] : kLengths) {
+    for (const auto& [head_dim, v_dim] : kDims) {
+      for (const DType dtype : kDtypes) {
+        for (const bool causal : {false, true}) add({dtype, 2, 4, 4, q_len, kv_len, head_dim, v_dim, causal});
+      }
+    }
+  }
+  return problems;
+}
+
+class Surveyor {
+ public:
+  Surveyor(Session& session, Space& space,
+           const std::function<void(const Trial&, const Observation&)>& failed)
+      : session_(session), space_(space), failed_(failed) {}
+
+  /// Whether the kernel takes the plain problem with this change. A failure is no refusal.
+  bool takes(const std::function<void(Problem&)>& change) {
+    Problem problem = space_.plain;
+    const int64_t page_size = problem.page_size;
+    problem.cu_seqlens_q = problem.cu_seqlens_k = problem.seqused_k = problem.block_table = {};
+    problem.page_size = 0;
+    change(problem);
+    if (!problem.ragged()) problem = packed_as_needed(problem, space_.abilities, page_size);
+    if (!space_.pins.allow(problem)) return false;
+    Trial trial{.subject = {problem}, .natural_order = space_.abilities.natural_order(), .judged = false};
+    const Observation observation = session_.supervisor.run(trial);
+    trial.judged = true;
+    if (observation.failed()) failed_(trial, observation);
+    if (observation.outcome == Outcome::undecided && session_.report.inconclusive.empty())
+      session_.report.doubt(observation.reason);
+    return observation.outcome == Outcome::called && !observation.backward_refused;
+  }
+
+  void survey_sizes(double compile_seconds) {
+    const Problem& plain = space_.plain;
+    for (const DType dtype : kDtypes) {
+      if (dtype == plain.dtype || takes([&](Problem& p) { p.dtype = dtype; })) space_.dtypes.push_back(dtype);
+    }
+    const std::vector<int64_t> asked = space_.pins.head_dims;
+    for (const int64_t size : asked.empty() ? std::vector(kHeadDims.begin(), kHeadDims.end()) : asked) {
+      if (space_.head_dims.size() >= 2 && session_.supervisor.compile_seconds() > compile_seconds) break;
+      if (takes([&](Problem& p) { p.head_dim = p.v_dim = size; })) space_.head_dims.push_back(size);
+    }
+    for (const auto& pair : {std::array<int64_t, 2>{192, 128}, {576, 512}, {64, 32}, {32, 64}}) {
+      if (takes([&](Problem& p) { p.head_dim = pair[0], p.v_dim = pair[1]; }))
+        space_.dim_pairs.push_back(pair);
+    }
+    if (space_.head_dims.empty()) space_.dim_pairs.push_back({plain.head_dim, plain.v_dim});
+  }
+
+  void survey_lengths() {
+    Abilities& abilities = space_.abilities;
+    const Problem& plain = space_.plain;
+    if (!space_.pins.shapes.empty()) return;
+    const bool short_queries = plain.q_len == 1;
+    for (int64_t length = 1; short_queries && length <= 16 && takes([&](Problem& p) { p.q_len = length; });
+         length *= 2) {
+      space_.longest_q = length;
+    }
+    const int64_t declared = std::max<int64_t>(abilities.length_multiple, 1);
+    for (int64_t multiple = declared; multiple <= 1024 && space_.pins.kv_lens.empty(); multiple *= 2) {
+      // An odd number of them, so that it is a multiple of nothing larger.
+      const int64_t length = multiple * (ceil_div(97, multiple) | 1);
+      abilities.length_multiple = multiple;
+      if (takes([&](Problem& p) { p.kv_len = length, p.q_len = short_queries ? 1 : length; })) break;
+    }
+    if (short_queries) return;
+    const bool longer = takes([&](Problem& p) { (space_.pins.kv_lens.empty() ? p.kv_len : p.q_len) *= 2; });
+    space_.decodes = takes([](Problem& p) { p.q_len = 1; });
+    if (!longer && !space_.decodes) abilities.needs |= ATTN_NEEDS_SAME_LENGTH;
+  }
+
+  void survey_options() {
+    Abilities& abilities = space_.abilities;
+    const auto keep_if = [&](uint64_t feature, const std::function<void(Problem&)>& change) {
+      if (abilities.has(feature) && !takes(change)) abilities.features &= ~feature;
+    };
+    space_.always_causal = space_.plain.causal && !takes([](Problem& p) { p.causal = false; });
+    keep_if(ATTN_CAUSAL, [](Problem& p) { p.causal = true; });
+    keep_if(ATTN_WINDOW, [](Problem& p) { p.window_left = 31, p.window_right = p.causal ? 0 : 31; });
+    keep_if(ATTN_SCALE, [](Problem& p) { p.scale = 0.1; });
+    keep_if(ATTN_SOFTCAP, [](Problem& p) { p.softcap = 5; });
+    keep_if(ATTN_BIAS, [](Problem& p) { p.bias = p.dtype_of(Role::out); });
+    keep_if(ATTN_BOOL_MASK, [](Problem& p) { p.bias = DType::boolean; });
+    keep_if(ATTN_GROUPED_HEADS, [](Problem& p) { p.heads = p.heads == p.kv_heads ? 2 * p.heads : p.heads; });
+    keep_if(ATTN_DROPOUT, [](Problem& p) { p.dropout = 0.1; });
+    keep_if(ATTN_ALIBI, [](Problem& p) { p.alibi = true; });
+    keep_if(ATTN_SINKS, [](Problem& p) { p.sinks = true; });
+    const auto packed = [&](const Packing& packing) {
+      return [&abilities, packing](Problem& p) {
+        Random random(0);
+        if (packing.page_size > 0 && !packing.queries) p.q_len = 1;
+        pack(p, packing, abilities, random);
+      };
+    };
+    for (const int64_t size : kPageSizes) {
+      const Packing packing{.queries = abilities.requires_that(ATTN_NEEDS_VARLEN), .page_size = size};
+      if (abilities.has(ATTN_PAGED) && takes(packed(packing))) space_.page_sizes.push_back(size);
+    }
+    if (space_.page_sizes.empty()) abilities.features &= ~uint64_t{ATTN_PAGED};
+    space_.packs_queries_for_pages =
+        abilities.has(ATTN_PAGED) && takes(packed({.queries = true, .page_size = space_.page_sizes[0]}));
+    if (!space_.plain.varlen()) keep_if(ATTN_VARLEN, packed({.queries = true, .keys = true}));
+    keep_if(ATTN_SEQUSED, packed({.used_keys = true}));
+    const bool modelled = !space_.plain.paged() && space_.plain.dtype != DType::e4m3;
+    abilities.backward = abilities.backward && modelled && takes([](Problem& p) { p.backward = true; });
+  }
+
+ private:
+  Session& session_;
+  Space& space_;
+  const std::function<void(const Trial&, const Observation&)>& failed_;
+};
+
+void report_space(const Space& space, const Abilities& declared, Report& report) {
+  const Abilities& learned = space.abilities;
+  const uint64_t fixed = features_of(space.plain) | learned.built_in;
+  const uint64_t v_dim = space.dim_pairs.empty() ? 0 : ATTN_V_DIM;
+  if (const auto names = feature_names(~declared.features & ~fixed); !names.empty()) {
+    report.assume("not declared by the kernel, so not varied: " + listed(names));
+  }
+  if (const auto names =
+          feature_names(declared.features & ~((learned.features & ~uint64_t{ATTN_V_DIM}) | v_dim) & ~fixed);
+      !names.empty()) {
+    report.assume("refused by the kernel or ruled out by a flag, so not varied: " + listed(names));
+  }
+  if (!learned.backward) report.assume("no gradients are checked");
+  if (learned.length_multiple > 1)
+    report.assume(fmt::format("lengths are multiples of {}", learned.length_multiple));
+  if (learned.requires_that(ATTN_NEEDS_SAME_LENGTH)) report.assume("Q and K have one length");
+  if (learned.requires_that(ATTN_NEEDS_CONTIGUOUS)) report.assume("tensors are contiguous");
+  if (learned.requires_that(ATTN_NEEDS_UNIT_COLUMN_STRIDE)) report.assume("columns have a stride of 1");
+  if (learned.alignment > 0)
+    report.assume(fmt::format("addresses and strides are multiples of {} bytes", learned.alignment));
+}
+
+}  // namespace
+
+std::optional<Problem> find_plain_problem(Session& session, const Pins& pins) {
+  std::optional<Observation> first_no;
+  for (Problem problem : plain_candidates(pins, session.supervisor.abilities())) {
+    validate(problem);
+    declare_built_in(session, problem);
+    const Abilities& abilities = session.supervisor.abilities();
+    if (!pins.align && abilities.has(ATTN_TOP_LEFT) && !abilities.has(ATTN_BOTTOM_RIGHT))
+      problem.align = Align::top_left;
+    const Observation observation = session.supervisor.run(
+        {.subject = {problem}, .natural_order = abilities.natural_order(), .judged = false});
+    if (observation.outcome == Outcome::called) {
+      session.report.coverage.forward.refused = 0;
+      return problem;
+    }
+    if (!first_no || (first_no->outcome == Outcome::skipped && observation.outcome != Outcome::skipped))
+      first_no = observation;
+    session.report.coverage.forward.refused += observation.outcome == Outcome::refused ? 1 : 0;
+  }
+  const std::string& reason = first_no.value().reason;
+  if (session.no_refusals && first_no->outcome == Outcome::refused) {
+    session.report.add({.code = Code::refused, .message = "the kernel refuses an ordinary case: " + reason});
+  }
+  session.report.doubt(first_no->outcome == Outcome::undecided
+                           ? reason
+                           : "the kernel takes none of the plain cases: " + reason);
+  return std::nullopt;
+}
+
+Space survey(Session& session, const Pins& pins, const Problem& plain, double compile_seconds,
+             const std::function<void(const Trial&, const Observation&)>& failed) {
+  Space space{.pins = pins,
+              .abilities = session.supervisor.abilities(),
+              .gpu = session.supervisor.on_gpu(),
+              .plain = plain};
+  const Abilities declared = space.abilities;
+  Surveyor surveyor(session, space, failed);
+  surveyor.survey_lengths();
+  surveyor.survey_options();
+  surveyor.survey_sizes(compile_seconds);
+
+  // Whatever of these moves the diagonal shows its alignment.
+  Problem uneven = plain;
+  uneven.causal = plain.causal || space.abilities.has(ATTN_CAUSAL);
+  if (!uneven.causal && !uneven.windowed() && space.abilities.has(ATTN_WINDOW)) uneven.window_left = 31;
+  uneven.alibi = !uneven.causal && !uneven.windowed() && space.abilities.has(ATTN_ALIBI);
+  if (uneven.q_len == uneven.kv_len) uneven.kv_len *= 2;
+  if (uneven.ragged()) uneven = packed_as_needed(uneven, space.abilities, plain.page_size);
+  follow_conventions(session, pins.flags(), uneven);
+  space.plain.align = uneven.align;
+  space.abilities.features |= session.supervisor.abilities().features & (ATTN_TOP_LEFT | ATTN_BOTTOM_RIGHT);
+  report_space(space, declared, session.report);
+  return space;
+}
+
+}  // namespace attn

@@ -1,0 +1,75 @@
+#include "core/cause.hpp"
+
+#include <algorithm>
+
+namespace attn {
+namespace {
+
+using enum CauseKind;
+
+struct Row {
+  Cause cause;
+  std::string_view name;
+  CauseKind kind;
+};
+
+constexpr Row kCauses[] = {
+    {Cause::causal, "causal", convention},
+    {Cause::not_causal, "not-causal", convention},
+    {Cause::other_alignment, "other-alignment", convention},
+    {Cause::swapped_layout, "swapped-layout", convention},
+    {Cause::lse_base, "lse-base", convention},
+    {Cause::wrong_scale, "wrong-scale", convention},
+    {Cause::no_key, "no-key", fault},
+    {Cause::causal_off_by_one, "causal-off-by-one", fault},
+    {Cause::window_off_by_one, "window-off-by-one", fault},
+    {Cause::window_ignored, "window-ignored", fault},
+    {Cause::lost_diagonal, "lost-diagonal", fault},
+    {Cause::lost_key, "lost-key", fault},
+    {Cause::skipped_tile, "skipped-tile", fault},
+    {Cause::dropped_tail, "dropped-tail", fault},
+    {Cause::padding_attended, "padding-attended", fault},
+    {Cause::seqused_ignored, "seqused-ignored", fault},
+    {Cause::levelled_logits, "levelled-logits", fault},
+    {Cause::finite_mask, "finite-mask", fault},
+    {Cause::head_mapping, "head-mapping", fault},
+    {Cause::group_not_summed, "group-not-summed", fault},
+    {Cause::scale_ignored, "scale-ignored", fault},
+    {Cause::softcap_ignored, "softcap-ignored", fault},
+    {Cause::sinks_ignored, "sinks-ignored", fault},
+    {Cause::alibi_ignored, "alibi-ignored", fault},
+    {Cause::alibi_sign, "alibi-sign", fault},
+    {Cause::alibi_lse, "alibi-lse", fault},
+    {Cause::descale_ignored, "descale-ignored", fault},
+    {Cause::descale_shared, "descale-shared", fault},
+    {Cause::bias_ignored, "bias-ignored", fault},
+    {Cause::bias_scaled, "bias-scaled", fault},
+    {Cause::bias_shared, "bias-shared", fault},
+    {Cause::bias_transposed, "bias-transposed", fault},
+    {Cause::strides_ignored, "strides-ignored", fault},
+    {Cause::page_truncated, "page-truncated", fault},
+    {Cause::pages_in_order, "pages-in-order", fault},
+    {Cause::constant_factor, "constant-factor", fault},
+    {Cause::scale_rounded, "scale-rounded", shortcut},
+    {Cause::scaled_in_16_bits, "scaled-in-16-bits", shortcut},
+    {Cause::tf32, "tf32", shortcut},
+    {Cause::inputs_in_16_bits, "inputs-in-16-bits", shortcut},
+    {Cause::truncation, "truncation", shortcut},
+    {Cause::scores_in_16_bits, "scores-in-16-bits", shortcut},
+    {Cause::dp_in_16_bits, "dp-in-16-bits", shortcut},
+    {Cause::sums_in_16_bits, "16-bit-accumulation", shortcut},
+};
+
+const Row& row_of(Cause cause) { return *std::ranges::find(kCauses, cause, &Row::cause); }
+
+}  // namespace
+
+CauseKind kind_of(Cause cause) { return row_of(cause).kind; }
+std::string_view name_of(Cause cause) { return row_of(cause).name; }
+
+std::optional<Cause> parse_cause(std::string_view name) {
+  const Row* found = std::ranges::find(kCauses, name, &Row::name);
+  return found == std::end(kCauses) ? std::nullopt : std::optional(found->cause);
+}
+
+}  // namespace attn

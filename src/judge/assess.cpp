@@ -1,0 +1,159 @@
+#include "judge/assess.hpp"
+
+#include <algorithm>
+
+#include "stage/inputs.hpp"
+
+namespace attn {
+namespace {
+
+/// The reference takes 16 bytes for each.
+int64_t most_elements(Device& device, const Problem& problem) {
+  constexpr int64_t kAlwaysFits = 1 << 24;
+  if (!device.id().is_cuda() || result_elements(problem) <= kAlwaysFits) return kAlwaysFits;
+  return std::clamp<int64_t>(device.free_memory() / 64, kAlwaysFits, 5LL << 27);
+}
+
+/// Correct kernels spread a NaN differently, so under its KV head only its loss is a fault.
+Grade grade_with_nan(Comparison& c, const Problem& problem, const Dims& size, const PlantedNan& nan) {
+  const int64_t kv_head = nan.role == Role::q ? nan.index[kHead] / problem.group_size() : nan.index[kHead];
+  for (int64_t row = 0; row < std::ssize(c.row_ratios); ++row) {
+    const Dims index = unflatten(row * size[kColumn], size);
+    const bool reached = index[kBatch] == nan.index[kBatch] && index[kHead] / problem.group_size() == kv_head;
+    if (!reached && std::isinf(c.row_ratios[row])) {
+      c.first_non_finite = index;
+      return Grade::non_finite;
+    }
+  }
+  return c.lost_nans > 0 ? Grade::lost_nan : Grade::within;
+}
+
+Grade grade_of(const Comparison& c) {
+  if (c.non_finite > 0) return Grade::non_finite;
+  if (c.worst.count > 0) return Grade::beyond_worst;
+  return c.typical.count > 0 ? Grade::beyond_typical : Grade::within;
+}
+
+bool sees_no_key(Device& device, const Reference& reference, Dims index) {
+  index[kColumn] = 0;
+  const TensorView& lse = reference.expected[Role::lse].value;
+  double value = 0;
+  device.download(&value, static_cast<const double*>(lse.data) + lse.offset(index), sizeof value);
+  return std::isinf(value) && value < 0;
+}
+
+/// The sums behind one tensor's figures.
+struct Totals {
+  Figures figures;
+  double expected_squares = 0;
+  double allowance_squares = 0;
+  double error_dot_expected = 0;
+
+  void add(Role role, const Comparison& c) {
+    expected_squares += c.expected_squares;
+    allowance_squares += c.allowance_squares;
+    error_dot_expected += c.error_dot_expected;
+    // With one key, dq and dk cancel to what fp64 leaves over, of which a share means nothing.
+    const bool is_zero = expected_squares <= 1e-12 * allowance_squares;
+    figures = {std::string(name_of(role)),
+               std::max(figures.typical, c.typical.ratio),
+               std::max(figures.worst, c.worst.ratio),
+               is_zero ? 0 : std::sqrt(allowance_squares / expected_squares),
+               figures.elements + c.checked + c.unchecked,
+               figures.unchecked + c.unchecked};
+  }
+};
+
+}  // namespace
+
+bool Assessment::blunt() const {
+  return std::ranges::any_of(figures, [](const Figures& f) { return 2 * f.unchecked > f.elements; });
+}
+
+Dims Assessment::index() const {
+  Dims index = comparison.typical.index;
+  if (grade == Grade::beyond_worst) index = comparison.worst.index;
+  if (grade == Grade::lost_nan) index = comparison.first_lost_nan;
+  if (grade == Grade::non_finite) index = comparison.first_non_finite;
+  for (int axis = 0; axis < 4; ++axis) index[axis] += part.origin(role)[axis];
+  return index;
+}
+
+bool Assessment::marginal() const {
+  return grade == Grade::beyond_typical && comparison.typical.ratio < 1.25 && comparison.typical.count <= 4;
+}
+
+Fetched fetch(Device& device, const Part& part, const Tensors& whole, bool on_device) {
+  Fetched fetched{part.cut(whole)};
+  for (const Role role : kRoles) {
+    TensorView& view = fetched.tensors[role];
+    const DType dtype = part.problem.dtype_of(role);
+    if (!view || (view.dtype == dtype && (on_device || !device.id().is_cuda()))) continue;
+    const Tensor copy = make_like(device, view, dtype);
+    if (on_device) {
+      device.copy(copy.view.without_broadcast(), view.without_broadcast());
+    } else {
+      device.copy_from_host(copy.view, view);
+    }
+    fetched.memory.push_back(copy.memory);
+    view = copy.view;
+  }
+  return fetched;
+}
+
+Assessment Assessor::assess(const Problem& problem, const Tensors& tensors, const AssessOptions& options) {
+  const bool known =
+      options.inputs_hash != 0 && kept_.hash == options.inputs_hash && kept_.problem == problem;
+  if (!known) forget();
+  std::vector<Part> parts{{problem}};
+  if (options.sampled) {
+    parts = sample(problem, options.inputs_hash);
+  } else if (!known && !options.nan) {
+    parts = split(problem, most_elements(device_, problem));
+  }
+  ErrorModel model = ErrorModel::standard(problem);
+  model.replay = options.replay;
+
+  Assessment assessment{.whole = parts.size() == 1 && parts[0].problem == problem, .replay = options.replay};
+  PerRole<Totals> totals;
+  for (const Part& part : parts) {
+    const Fetched fetched = fetch(device_, part, tensors, options.on_device);
+    const Reference reference = known && assessment.whole
+                                    ? kept_.reference
+                                    : compute_reference(device_, part.problem, fetched.tensors, model);
+    if (assessment.whole && options.inputs_hash != 0) kept_ = {problem, options.inputs_hash, reference};
+    for (const Role role : kOutputs) {
+      const TensorView& actual = fetched.tensors[role];
+      if (!actual || (options.nan && role != Role::out)) continue;
+      Comparison comparison = device_.compare(actual, reference.expected[role], largest_finite(actual.dtype));
+      totals[role].add(role, comparison);
+      const Grade grade =
+          options.nan ? grade_with_nan(comparison, problem, actual.size, *options.nan) : grade_of(comparison);
+      if (grade <= assessment.grade) continue;
+      assessment.sees_no_key = grade == Grade::non_finite && role <= Role::dq &&
+                               sees_no_key(device_, reference, comparison.first_non_finite);
+      if (grade == Grade::beyond_worst) {
+        // Where few keys count, the worst-case allowance is the smaller of the two.
+        const Dims& at = comparison.worst.index;
+        float& row =
+            comparison
+                .row_ratios[(at[kBatch] * actual.size[kHead] + at[kHead]) * actual.size[kRow] + at[kRow]];
+        row = std::max(row, static_cast<float>(comparison.worst.ratio));
+      }
+      assessment.grade = grade;
+      assessment.role = role;
+      assessment.comparison = std::move(comparison);
+      assessment.part = part;
+    }
+  }
+  for (const Role role : kOutputs) {
+    if (!totals[role].figures.tensor.empty()) assessment.figures.push_back(totals[role].figures);
+  }
+  if (const Totals& out = totals[Role::out]; out.expected_squares > 0) {
+    assessment.out_gain = out.error_dot_expected / out.expected_squares;
+    assessment.out_checked = out.figures.elements - out.figures.unchecked;
+  }
+  return assessment;
+}
+
+}  // namespace attn

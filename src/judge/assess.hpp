@@ -1,0 +1,68 @@
+#pragma once
+
+#include "core/case.hpp"
+#include "core/report.hpp"
+#include "judge/parts.hpp"
+#include "reference/reference.hpp"
+
+namespace attn {
+
+/// The first of the rules in docs/verdicts.md that a result breaks, mildest first.
+enum class Grade { within, beyond_typical, beyond_worst, lost_nan, non_finite };
+
+/// The results of one call beside the reference.
+struct Assessment {
+  Grade grade = Grade::within;
+  Role role = Role::out;  ///< The first result with that grade.
+  Comparison comparison;  ///< Of that result, within `part`.
+  Part part;
+  bool whole = true;         ///< `part` is all of the problem.
+  bool replay = false;       ///< Judged with the allowances of a replay.
+  bool sees_no_key = false;  ///< The row of the first non-finite element.
+  std::vector<Figures> figures;
+  double out_gain = 0;  ///< The least-squares factor from the reference to out, less 1.
+  int64_t out_checked = 0;
+
+  /// Most of some result could not be checked.
+  bool blunt() const;
+  /// The element to name, within the whole tensor.
+  Dims index() const;
+  /// So slight, and in so few elements, that chance may explain it.
+  bool marginal() const;
+};
+
+struct AssessOptions {
+  bool on_device = true;  ///< Otherwise the views are of host memory.
+  bool sampled = false;
+  bool replay = false;
+  std::optional<PlantedNan> nan;
+  uint64_t inputs_hash = 0;  ///< If not 0, the reference is kept for the next call with the same.
+};
+
+class Assessor {
+ public:
+  explicit Assessor(Device& device) : device_(device) {}
+  /// `tensors` may be of wider dtypes than the problem's. Absent results are passed over.
+  Assessment assess(const Problem& problem, const Tensors& tensors, const AssessOptions& options);
+  /// Frees the kept reference.
+  void forget() { kept_ = {}; }
+  /// Of the last call, if it was kept.
+  const Reference* kept() const { return kept_.hash != 0 ? &kept_.reference : nullptr; }
+
+ private:
+  Device& device_;
+  struct {
+    Problem problem;
+    uint64_t hash = 0;
+    Reference reference;
+  } kept_;
+};
+
+/// A part's tensors on the device, in the problem's dtypes.
+struct Fetched {
+  Tensors tensors;
+  std::vector<Buffer> memory;
+};
+Fetched fetch(Device& device, const Part& part, const Tensors& whole, bool on_device);
+
+}  // namespace attn

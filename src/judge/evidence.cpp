@@ -1,0 +1,203 @@
+#include "judge/evidence.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <bit>
+
+#include "core/text.hpp"
+#include "diagnose/diagnose.hpp"
+#include "judge/independence.hpp"
+
+namespace attn {
+namespace {
+
+constexpr double kDiagnosisSeconds = 4;
+
+/// The heads with the largest errors, in their own order.
+HeatMap heat_map_of(const Assessment& assessment) {
+  constexpr size_t kMostHeads = 16;
+  constexpr int64_t kMostCells = 64;
+  const std::vector<float>& ratios = assessment.comparison.row_ratios;
+  const Dims size = assessment.part.problem.shape_of(assessment.role);
+  const Dims origin = assessment.part.origin(assessment.role);
+  const auto rows_of = [&](int64_t head) { return std::span(ratios).subspan(head * size[kRow], size[kRow]); };
+  std::vector<std::pair<float, int64_t>> heads;
+  heads.reserve(size[kBatch] * size[kHead]);
+  for (int64_t head = 0; head < size[kBatch] * size[kHead]; ++head)
+    heads.emplace_back(-std::ranges::max(rows_of(head)), head);
+  std::ranges::sort(heads);
+  heads.resize(std::min(heads.size(), kMostHeads));
+  std::ranges::sort(heads, {}, &std::pair<float, int64_t>::second);
+
+  HeatMap map{
+      .rows_per_cell = static_cast<int64_t>(std::bit_ceil<uint64_t>(ceil_div(size[kRow], kMostCells))),
+      .rows = size[kRow]};
+  for (const auto& [ratio, head] : heads) {
+    map.labels.push_back(fmt::format("batch {}, head {}", origin[kBatch] + head / size[kHead],
+                                     origin[kHead] + head % size[kHead]));
+    std::vector<float>& cells = map.ratios.emplace_back(ceil_div(size[kRow], map.rows_per_cell));
+    for (int64_t row = 0; row < size[kRow]; ++row) {
+      float& cell = cells[row / map.rows_per_cell];
+      cell = std::max(cell, rows_of(head)[row]);
+    }
+  }
+  return map;
+}
+
+std::string where_in(const Assessment& assessment) {
+  std::vector<uint8_t> rows;
+  rows.reserve(assessment.comparison.row_ratios.size());
+  for (const float ratio : assessment.comparison.row_ratios) {
+    rows.push_back((assessment.grade == Grade::non_finite ? std::isinf(ratio) : ratio > 1) ? 1 : 0);
+  }
+  return describe_rows(rows, assessment.part.problem.shape_of(assessment.role),
+                       assessment.part.origin(assessment.role)) +
+         (assessment.whole ? "" : " among those judged together");
+}
+
+Size size_of(const Comparison& c) {
+  const auto compared = static_cast<double>(std::max<int64_t>(c.checked + c.unchecked, 1));
+  // Where the right values cancel to 0, their allowances give the scale.
+  const double usual = std::sqrt(std::max(c.expected_squares, c.allowance_squares) / compared);
+  const double error =
+      std::max(std::abs(c.typical.actual - c.typical.expected), std::abs(c.worst.actual - c.worst.expected));
+  const int64_t elements = c.non_finite + std::max(c.typical.count, c.worst.count);
+  return {usual > 0 && std::isfinite(error) ? error / usual : 0, elements,
+          static_cast<double>(elements) / compared};
+}
+
+/// Enough digits to tell the two apart.
+std::string beside(double actual, double expected) {
+  int digits = 3;
+  while (digits < 9 && std::abs(actual - expected) < 10 * std::abs(expected) * std::pow(0.1, digits))
+    ++digits;
+  return fmt::format("{:.{}g}, expected {:.{}g}", actual, digits, expected, digits);
+}
+
+}  // namespace
+
+std::string describe_rows(const std::vector<uint8_t>& rows, const Dims& size, const Dims& origin) {
+  const int64_t heads = size[kBatch] * size[kHead];
+  std::vector<uint8_t> any_head(size[kRow]);
+  int64_t heads_hit = 0;
+  int64_t last_head = 0;
+  for (int64_t head = 0; head < heads && !rows.empty(); ++head) {
+    bool hit = false;
+    for (int64_t row = 0; row < size[kRow]; ++row) {
+      if (rows[head * size[kRow] + row] == 0) continue;
+      any_head[row] = 1;
+      hit = true;
+    }
+    heads_hit += hit ? 1 : 0;
+    last_head = hit ? head : last_head;
+  }
+  const int64_t count = std::ranges::count(any_head, 1);
+  const int64_t first = origin[kRow] + (std::ranges::find(any_head, 1) - any_head.begin());
+  const int64_t last =
+      origin[kRow] + (any_head.rend() - std::find(any_head.rbegin(), any_head.rend(), 1)) - 1;
+  std::string text = fmt::format("{} rows from {} to {}", with_commas(count), first, last);
+  if (count == last - first + 1) text = fmt::format("rows {} to {}", first, last);
+  if (count == size[kRow] && origin[kRow] == 0) text = "every row";
+  if (count == 1) text = fmt::format("row {}", first);
+  if (heads == 1 && origin == Dims{}) return text;
+  if (heads_hit == 1) {
+    return fmt::format("{} of batch {}, head {}", text, origin[kBatch] + last_head / size[kHead],
+                       origin[kHead] + last_head % size[kHead]);
+  }
+  return heads_hit == heads
+             ? text + " of every head"
+             : fmt::format("{} of {} of {} heads", text, with_commas(heads_hit), with_commas(heads));
+}
+
+Finding finding_for(const Assessment& assessment, const Problem& problem) {
+  const Comparison& c = assessment.comparison;
+  Finding finding{.tensor = std::string(name_of(assessment.role)),
+                  .index = assessment.index(),
+                  .pass = pass_of(assessment.role)};
+  const std::string element = fmt::format("{}[{}]", finding.tensor, describe(assessment.index()));
+  if (assessment.grade == Grade::lost_nan) {
+    finding.code = Code::nan_swallowed;
+    finding.message = fmt::format("a NaN in a live input does not reach {}", finding.tensor);
+    finding.notes = {{"first", element + " is finite"}};
+    return finding;
+  }
+  finding.size = size_of(c);
+  if (assessment.part.first_row == 0) finding.heat_map = heat_map_of(assessment);
+  if (assessment.grade == Grade::non_finite) {
+    finding.code = Code::non_finite_output;
+    finding.message = fmt::format("{} holds NaN or Inf in {}", finding.tensor, where_in(assessment));
+    finding.notes = {{"first", fmt::format("{}, of {}; the reference is finite there", element,
+                                           counted(c.non_finite, "element"))}};
+    if (assessment.sees_no_key) finding.cause = "the row sees no key, for which the right result is 0";
+    return finding;
+  }
+  const bool worst = assessment.grade == Grade::beyond_worst;
+  const Excess& excess = worst ? c.worst : c.typical;
+  finding.message = fmt::format("{} is wrong in {} ({})", finding.tensor, where_in(assessment),
+                                counted(problem.kv_len, "key"));
+  // The allowance of an exact 0 is next to nothing.
+  const std::string times =
+      excess.ratio > 1e6
+          ? "far beyond"
+          : fmt::format(excess.ratio < 100 ? fmt::runtime("{:.3g}x") : fmt::runtime("{:.0f}x"), excess.ratio);
+  finding.notes = {
+      {"worst", fmt::format("{} = {} ({} the {}allowance)", element, beside(excess.actual, excess.expected),
+                            times, worst ? "worst-case " : "")}};
+  return finding;
+}
+
+std::optional<Finding> find_shrinkage(Device& device, const Assessment& assessment, const Problem& problem,
+                                      const Tensors& tensors, bool on_device) {
+  const bool enough =
+      assessment.out_checked >= 4096 && problem.batch * problem.kv_heads * problem.v_dim >= 128;
+  if (!enough || size_of(problem.dtype) != 2) return std::nullopt;
+  // Truncation loses 0.72 u on average, and less in rows that copy one key. Rounding to nearest loses
+  // nothing.
+  const ErrorModel model = ErrorModel::standard(problem);
+  if (assessment.out_gain > -0.45 * model.output - model.one_sided_sum) return std::nullopt;
+  if (!looks_independent(device, {.part = {problem}}, tensors, on_device)) return std::nullopt;
+  Finding finding{
+      .code = Code::low_precision,
+      .message = fmt::format("out is too small by {:.2g}% on average", -100 * assessment.out_gain),
+      .tensor = "out",
+      .pass = Pass::forward};
+  finding.name_cause(Cause::truncation, "results are rounded toward zero, not to nearest");
+  return finding;
+}
+
+void advise_from_bshd(Observation& observation) {
+  constexpr std::string_view kAdvice = "--layout bshd";
+  if (!observation.finding) return;
+  for (std::string* text : {&observation.flags, &observation.finding->cause}) {
+    if (const size_t at = text->find(kAdvice); at != std::string::npos)
+      text->replace(at, kAdvice.size(), "--layout bhsd");
+  }
+}
+
+void explain(Device& device, const Assessment& assessment, const Problem& problem, const Tensors& tensors,
+             bool on_device, Observation& observation) {
+  Finding& finding = observation.finding.emplace(finding_for(assessment, problem));
+  if (assessment.sees_no_key) finding.name_cause(Cause::no_key, finding.cause);
+  if (assessment.grade > Grade::beyond_worst) return;
+  const Fetched part = fetch(device, assessment.part, tensors, on_device);
+  Inputs inputs = Inputs::replayed;
+  if (!assessment.replay)
+    inputs = looks_independent(device, assessment, tensors, on_device) ? Inputs::independent : Inputs::any;
+  const auto diagnosis = diagnose(device, assessment.part.problem, part.tensors, kDiagnosisSeconds, inputs);
+  if (!diagnosis) {
+    finding.notes.push_back({"note", "no other convention or known fault fits the result"});
+    return;
+  }
+  finding.name_cause(diagnosis->cause, diagnosis->text);
+  observation.flags = diagnosis->flags;
+  if (!diagnosis->flags.empty() && finding.cause.find(diagnosis->flags) == std::string::npos) {
+    finding.cause += fmt::format("; if that is meant, pass {}", diagnosis->flags);
+  }
+  if (is_shortcut(diagnosis->cause)) {
+    finding.code = Code::low_precision;
+    finding.message = fmt::format("{} is less precise than its dtype allows", finding.tensor);
+  }
+}
+
+}  // namespace attn

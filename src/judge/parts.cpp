@@ -1,0 +1,98 @@
+#include "judge/parts.hpp"
+
+#include <algorithm>
+#include <set>
+
+#include "core/random.hpp"
+
+namespace attn {
+namespace {
+
+/// Sequences of a ragged batch share rows and pages, so only its heads are cut apart.
+int64_t separate_entries(const Problem& problem) { return problem.ragged() ? 1 : problem.batch; }
+
+Part make_part(const Problem& whole, int64_t entry, int64_t entries, int64_t kv_head, int64_t kv_heads) {
+  Part part{whole, entry, kv_head};
+  if (!whole.ragged()) part.problem.batch = std::min(entries, whole.batch - entry);
+  part.problem.kv_heads = std::min(kv_heads, whole.kv_heads - kv_head);
+  part.problem.heads = part.problem.kv_heads * whole.group_size();
+  return part;
+}
+
+void keep_last_rows(Part& part) {
+  constexpr int64_t kRows = 1024;
+  Problem& problem = part.problem;
+  const bool pinned_to_top = problem.align == Align::top_left && problem.alignment_matters();
+  if (problem.q_len <= 4 * kRows || problem.backward || problem.ragged() || pinned_to_top) return;
+  problem.align = Align::bottom_right;
+  part.first_row = problem.q_len - kRows;
+  problem.q_len = kRows;
+}
+
+}  // namespace
+
+Dims Part::origin(Role role) const {
+  switch (role) {
+    case Role::k:
+    case Role::v:
+    case Role::dk:
+    case Role::dv:
+    case Role::q_descale:
+    case Role::k_descale:
+    case Role::v_descale:
+      return {first_batch, first_kv_head, 0, 0};
+    case Role::sinks:
+      return {0, first_kv_head * problem.group_size(), 0, 0};
+    case Role::alibi_slopes:
+      return {first_batch, first_kv_head * problem.group_size(), 0, 0};
+    default:
+      return {first_batch, first_kv_head * problem.group_size(), first_row, 0};
+  }
+}
+
+Tensors Part::cut(const Tensors& whole) const {
+  Tensors part;
+  for (const Role role : kRoles) {
+    if (!whole[role] || !problem.uses(role) || std::ranges::count(kIndexInputs, role) != 0) continue;
+    part[role] = whole[role];
+    const Dims size = problem.shape_of(role);
+    for (int axis = 0; axis < 4; ++axis) part[role] = part[role].slice(axis, origin(role)[axis], size[axis]);
+  }
+  return part;
+}
+
+int64_t result_elements(const Problem& problem) {
+  int64_t elements = 0;
+  for (const Role role : kOutputs) elements += problem.uses(role) ? count_of(problem.shape_of(role)) : 0;
+  return elements;
+}
+
+std::vector<Part> split(const Problem& problem, int64_t most_elements) {
+  const int64_t elements = result_elements(problem);
+  if (elements <= most_elements) return {{problem}};
+  const int64_t per_head = elements / (separate_entries(problem) * problem.kv_heads);
+  const int64_t heads_at_once = std::max<int64_t>(most_elements / per_head, 1);
+  const int64_t entries = std::max<int64_t>(heads_at_once / problem.kv_heads, 1);
+  std::vector<Part> parts;
+  for (int64_t entry = 0; entry < separate_entries(problem); entry += entries) {
+    for (int64_t head = 0; head < problem.kv_heads; head += heads_at_once) {
+      parts.push_back(make_part(problem, entry, entries, head, heads_at_once));
+    }
+  }
+  return parts;
+}
+
+std::vector<Part> sample(const Problem& problem, uint64_t seed) {
+  const int64_t heads = separate_entries(problem) * problem.kv_heads;
+  if (heads == 0) return {{problem}};
+  Random random(seed);
+  std::vector<Part> parts;
+  for (const int64_t head :
+       std::set<int64_t>{0, random.between(0, heads - 1), random.between(heads / 2, heads - 1), heads - 1}) {
+    keep_last_rows(
+        parts.emplace_back(make_part(problem, head / problem.kv_heads, 1, head % problem.kv_heads, 1)));
+  }
+  return parts;
+}
+
+}  // namespace attn

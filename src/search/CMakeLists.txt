@@ -1,5 +1,0 @@
-attn_layer(search
-  SOURCES audit.cpp check.cpp conventions.cpp failure.cpp generate.cpp investigator.cpp pins.cpp
-          saved.cpp shrink.cpp survey.cpp sweep.cpp traits.cpp triage.cpp
-  USES attn_core attn_probes
-  PRIVATE spdlog::spdlog)

@@ -1,0 +1,343 @@
+#include "stage/caller.hpp"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+#include "core/error.hpp"
+#include "core/slots.hpp"
+#include "core/stopwatch.hpp"
+#include "core/text.hpp"
+
+namespace attn {
+namespace {
+
+constexpr std::array kForwardResults{Role::out, Role::lse};
+constexpr std::array kBackwardResults{Role::dq, Role::dk, Role::dv};
+
+std::span<const Role> results_of(Pass pass) {
+  return pass == Pass::forward ? std::span<const Role>(kForwardResults) : kBackwardResults;
+}
+
+/// Text that would differ between two runs is no part of a key.
+std::string without_numbers(std::string text) {
+  text = text.substr(0, std::min<size_t>(text.find('\n'), 60));
+  std::erase_if(text, [](char letter) { return letter >= '0' && letter <= '9'; });
+  return text;
+}
+
+Finding failure_from(const std::string& message) {
+  for (const auto& [prefix, code] : {std::pair{std::string_view("invalid output: "), Code::invalid_output},
+                                     {"history: ", Code::history_dependent}}) {
+    if (message.starts_with(prefix))
+      return {.code = code, .message = message.substr(prefix.size()), .tensor = "out"};
+  }
+  return {.code = Code::launch_failed,
+          .message = "the kernel took the call, then failed: " + message.substr(0, message.find('\n')),
+          .key = without_numbers(message)};
+}
+
+}  // namespace
+
+Caller::Caller(Device& device, const AttnKernel& kernel, const Abilities& abilities, Stage& stage,
+               Listener& listener)
+    : device_(device),
+      kernel_(kernel),
+      abilities_(abilities),
+      stage_(stage),
+      listener_(listener),
+      own_memory_(device),
+      message_(16 << 10) {
+  host_ = {.struct_size = sizeof host_, .self = this};
+  // No exception may cross the kernel's frames. A lost context shows again at the next wait.
+  host_.allocate = [](void* self, size_t bytes, size_t alignment) -> void* {
+    try {
+      return static_cast<Caller*>(self)->own_memory_.allocate(static_cast<int64_t>(bytes),
+                                                              static_cast<int64_t>(alignment));
+    } catch (const std::exception& error) {
+      static_cast<Caller*>(self)->shortage_ = error.what();
+      return nullptr;
+    }
+  };
+  host_.release = [](void* self, void* data) { static_cast<Caller*>(self)->own_memory_.release(data); };
+  host_.deliver = [](void* self, int32_t output, const AttnTensor* tensor) -> AttnStatus {
+    try {
+      return static_cast<Caller*>(self)->deliver(output, tensor);
+    } catch (const std::exception& error) {
+      static_cast<Caller*>(self)->shortage_ = error.what();
+      return ATTN_UNDECIDED;
+    }
+  };
+  host_.compiling = [](void* self, double seconds) {
+    static_cast<Caller*>(self)->listener_.compiling(seconds);
+  };
+}
+
+void Caller::describe_call(const Trial& trial, const Tensors& tensors) {
+  const Problem& p = trial.problem();
+  const auto argument = [&](Role role) -> const AttnTensor* {
+    const TensorView& view = tensors[role];
+    if (!view) return nullptr;
+    AttnTensor& tensor = arguments_[role] = {sizeof(AttnTensor), view.data, static_cast<int32_t>(view.dtype)};
+    std::ranges::copy(view.size, tensor.size);
+    std::ranges::copy(view.stride, tensor.stride);
+    return &tensor;
+  };
+  const auto told = [&](uint64_t feature) { return abilities_.has(feature); };
+  call_ = {.struct_size = sizeof call_,
+           .device = static_cast<int32_t>(device_.id().kind),
+           .device_index = device_.id().index,
+           .host = &host_,
+           .message = message_.data(),
+           .message_size = message_.size() - 1,
+           .batch = p.batch,
+           .heads = p.heads,
+           .kv_heads = p.kv_heads,
+           .q_len = p.q_len,
+           .kv_len = p.kv_len,
+           .head_dim = p.head_dim,
+           .v_dim = p.v_dim,
+           .causal = p.causal && told(ATTN_CAUSAL) ? 1 : 0,
+           .bottom_right = p.align == Align::bottom_right ? 1 : 0,
+           .window_left = told(ATTN_WINDOW) ? p.window_left : -1,
+           .window_right = told(ATTN_WINDOW) ? p.window_right : -1,
+           .scale = told(ATTN_SCALE) ? p.softmax_scale() : 1 / std::sqrt(static_cast<double>(p.head_dim)),
+           .softcap = told(ATTN_SOFTCAP) ? p.softcap : 0,
+           .dropout = told(ATTN_DROPOUT) ? p.dropout : 0,
+           .dropout_seed = p.dropout_seed,
+           .dropout_offset = p.dropout_offset,
+           .backward_follows = p.backward && abilities_.backward ? 1 : 0,
+           .q = argument(Role::q),
+           .k = argument(Role::k),
+           .v = argument(Role::v),
+           .bias = argument(Role::bias),
+           .out = argument(Role::out),
+           .lse = argument(Role::lse),
+           .dout = argument(Role::dout),
+           .dq = argument(Role::dq),
+           .dk = argument(Role::dk),
+           .dv = argument(Role::dv),
+           .alibi_slopes = argument(Role::alibi_slopes),
+           .sinks = argument(Role::sinks),
+           .cu_seqlens_q = argument(Role::cu_seqlens_q),
+           .cu_seqlens_k = argument(Role::cu_seqlens_k),
+           .seqused_k = argument(Role::seqused_k),
+           .block_table = argument(Role::block_table),
+           .q_descale = argument(Role::q_descale),
+           .k_descale = argument(Role::k_descale),
+           .v_descale = argument(Role::v_descale)};
+}
+
+Observation Caller::call(const Trial& trial, const CallOptions& options) {
+  Observation observation;
+  tensors_ = stage_.tensors();
+  for (const Role role : kOutputs) tensors_[role] = {};
+  delivered_ = {};
+  const int own_poison = trial.poison[Area::own_memory];
+  host_.wants_allocations = own_poison != Poison::kLeftAlone && trial.launch == Launch::plain ? 1 : 0;
+  own_memory_.configure(trial.own_memory_guard, static_cast<uint8_t>(own_poison));
+
+  const auto run_passes = [&] {
+    run_pass(Pass::forward, trial, options, observation);
+    if (!trial.problem().backward || options.forward_only || !observation.passed()) return;
+    if (abilities_.backward) return run_pass(Pass::backward, trial, options, observation);
+    observation.backward_refused = true;
+    observation.reason = "the kernel has no backward pass";
+  };
+  if (trial.launch == Launch::plain) {
+    run_passes();
+  } else {
+    device_.synchronize();
+    device_.on_side_stream(run_passes);
+  }
+  // These rows may keep their poison, which would show when two calls' bits are compared.
+  for (const Role role : kForwardResults) {
+    if (!tensors_[role]) continue;
+    for (const RowBlock& block : unused_blocks(trial.problem(), role))
+      device_.fill_elements(block.of(tensors_[role]), 0);
+  }
+  return observation;
+}
+
+void Caller::run_pass(Pass pass, const Trial& trial, const CallOptions& options, Observation& observation) {
+  describe_call(trial, stage_.tensors());
+  const auto index = static_cast<int32_t>(pass);
+  const size_t bytes =
+      kernel_.workspace_size != nullptr ? kernel_.workspace_size(kernel_.self, &call_, index) : 0;
+  call_.workspace = stage_.place_workspace(static_cast<int64_t>(bytes), trial.poison[Area::workspace]).data();
+  call_.workspace_size = bytes;
+  stage_.poison_results(results_of(pass), trial.poison[Area::outputs]);
+  stage_.set_read_only(trial.launch == Launch::plain);
+  if (options.disturbance != Disturbance::none) {
+    device_.synchronize();
+    device_.disturb(options.disturbance, std::clamp(last_seconds_[index], 1e-4, 0.05),
+                    options.disturbance_seed);
+  }
+  if (const int byte = trial.poison[Area::shared_memory]; byte != Poison::kLeftAlone)
+    device_.poison_shared_memory(byte);
+  // A kernel that ignores its stream must still find its inputs ready: only the stream probe asks for more.
+  if (options.disturbance != Disturbance::competitor) device_.synchronize();
+
+  message_[0] = '\0';
+  shortage_.clear();
+  invalid_result_.reset();
+  Tensors all = stage_.tensors();
+  if (bytes > 0)
+    all[Role::workspace] =
+        TensorView::dense(call_.workspace, DType::boolean, {1, 1, 1, static_cast<int64_t>(bytes)});
+  listener_.entering(pass, trial, all);
+  AttnStatus status = ATTN_OK;
+  if (trial.launch == Launch::late_producer) {
+    status = launch_behind_producer(pass, observation);
+  } else if (trial.launch == Launch::graph && pass == Pass::forward) {
+    status = launch_as_graph(trial, observation);
+  } else {
+    const Stopwatch watch;
+    status = launch(pass, observation);
+    device_.synchronize();
+    observation.kernel_seconds += watch.seconds();
+    if (options.disturbance == Disturbance::none) last_seconds_[index] = watch.seconds();
+  }
+  listener_.left();
+  stage_.set_read_only(false);
+
+  record_status(pass, status, observation);
+  if (status == ATTN_OK && !observation.finding && options.inspect) observation.finding = inspect(pass);
+  if (observation.finding) observation.finding->pass = pass;
+}
+
+AttnStatus Caller::launch(Pass pass, Observation& observation) {
+  call_.stream = device_.stream();  // A graph is recorded on a stream of its own.
+  const Stopwatch watch;
+  const AttnStatus status =
+      (pass == Pass::forward ? kernel_.forward : kernel_.backward)(kernel_.self, &call_);
+  if (device_.id().is_cuda()) listener_.launched();
+  // Queueing GPU work takes microseconds. A library that builds a plan for each shape takes far longer.
+  if (device_.id().is_cuda() && watch.seconds() > 0.05) observation.compile_seconds += watch.seconds();
+  return status;
+}
+
+AttnStatus Caller::launch_behind_producer(Pass pass, Observation& observation) {
+  const std::vector late =
+      pass == Pass::forward ? std::vector{Role::q, Role::k, Role::v} : std::vector{Role::dout};
+  const Snapshot inputs(device_, stage_.tensors(), late);
+  const Snapshot results(device_, stage_.tensors(), results_of(pass));
+  for (const Role role : late) device_.fill_elements(stage_.tensors()[role].without_broadcast(), kJunkPoison);
+  device_.synchronize();
+  device_.delay(std::min(0.003 + 3 * last_seconds_[static_cast<int>(pass)], 0.1));
+  inputs.restore();
+  const AttnStatus status = launch(pass, observation);
+  // What the next work on this stream would read.
+  results.take();
+  device_.synchronize();
+  results.restore();
+  return status;
+}
+
+AttnStatus Caller::launch_as_graph(const Trial& trial, Observation& observation) {
+  constexpr std::array kRefilled{Role::q, Role::k, Role::v};
+  const Snapshot inputs(device_, stage_.tensors(), kRefilled);
+  for (const Role role : kRefilled) device_.fill_elements(stage_.tensors()[role].without_broadcast(), 0);
+  device_.synchronize();
+  AttnStatus status = launch(Pass::forward, observation);  // Warms up this stream.
+  device_.synchronize();
+  std::function<void()> replay;
+  if (status == ATTN_OK) replay = device_.record_graph([&] { status = launch(Pass::forward, observation); });
+  device_.synchronize();
+  inputs.restore();
+  if (!replay || status != ATTN_OK) {
+    // A failed recording can leave a library's streams unusable.
+    observation.fatal = device_.id().is_cuda();
+    invalid_result_.reset();
+    *fmt::format_to(message_.data(), "the call cannot be recorded as a graph") = '\0';
+    return ATTN_REFUSED;
+  }
+  stage_.poison_results(kForwardResults, trial.poison[Area::outputs]);
+  replay();
+  device_.synchronize();
+  return status;
+}
+
+void Caller::record_status(Pass pass, AttnStatus status, Observation& observation) {
+  const std::string message = message_[0] != '\0' ? message_.data() : "no reason given";
+  if (invalid_result_) {
+    observation.finding = invalid_result_;
+  } else if (status == ATTN_UNDECIDED || (status != ATTN_OK && !shortage_.empty())) {
+    observation.outcome = Outcome::undecided;
+    observation.reason = shortage_.empty() ? message : shortage_;
+  } else if (status == ATTN_REFUSED) {
+    observation.reason = message;
+    observation.backward_refused = pass == Pass::backward;
+    if (pass == Pass::forward) observation.outcome = Outcome::refused;
+  } else if (status != ATTN_OK) {
+    observation.finding = failure_from(message);
+  }
+  if (status != ATTN_OK || observation.finding) return;
+  for (const Role role : results_of(pass)) {
+    const bool promised = role != Role::lse || abilities_.has(ATTN_WRITES_LSE);
+    if (promised && !delivered_[role] && abilities_.has(ATTN_OWN_OUTPUTS)) {
+      observation.finding = {.code = Code::invalid_output,
+                             .message = fmt::format("the kernel did not deliver {}", name_of(role)),
+                             .tensor = std::string(name_of(role))};
+    } else if (promised || delivered_[role]) {
+      tensors_[role] = stage_.tensors()[role];
+    }
+  }
+}
+
+std::optional<Finding> Caller::inspect(Pass pass) {
+  if (const auto overrun = own_memory_.settle()) {
+    return Finding{.code = Code::out_of_bounds,
+                   .message = fmt::format("the kernel writes {} of {} that it allocated",
+                                          describe(overrun->write), counted(overrun->allocated, "byte")),
+                   .key = "own memory"};
+  }
+  std::vector<Role> roles{Role::workspace};
+  for (const Role role : kRoles) {
+    if (role != Role::workspace && (pass == Pass::backward || !is_gradient(role))) roles.push_back(role);
+  }
+  return stage_.find_stray_write(roles);
+}
+
+AttnStatus Caller::deliver(int32_t output, const AttnTensor* tensor) {
+  const Role role = kOutputs.at(output);
+  const TensorView& to = stage_.tensors()[role];
+  const auto reject = [&](const std::string& why, const char* key) {
+    invalid_result_ = {.code = Code::invalid_output,
+                       .message = fmt::format("the {} that the kernel returns {}", name_of(role), why),
+                       .tensor = std::string(name_of(role)),
+                       .key = key};
+    return ATTN_ERROR;
+  };
+  if (tensor == nullptr || !to) return reject("is missing, or was not asked for", "missing");
+  const TensorView from{tensor->data, static_cast<DType>(tensor->dtype), std::to_array(tensor->size),
+                        std::to_array(tensor->stride), true};
+  if (from.size != to.size) {
+    return reject(
+        fmt::format("has the shape ({}), not ({})", fmt::join(from.size, ", "), fmt::join(to.size, ", ")),
+        "shape");
+  }
+  if (tensor->dtype < 0 || (from.dtype > DType::e4m3 && from.dtype != DType::f64))
+    return reject("holds no floats", "dtype");
+  const auto is_absurd = [](int64_t stride) { return stride < 0 || stride > int64_t{1} << 40; };
+  if (from.count() > 0 &&
+      (std::ranges::any_of(from.stride, is_absurd) || !device_.is_mapped(from.data, from.span_bytes()))) {
+    return reject("points at memory that is not mapped", "unmapped");
+  }
+  if (from.data != to.data) device_.copy(to, from);
+  delivered_[role] = true;
+  return ATTN_OK;
+}
+
+std::string Caller::python_source(const Trial& trial) {
+  if (kernel_.python_source == nullptr) return {};
+  Tensors tensors;
+  for (const Role role : kRoles) {
+    if (trial.problem().uses(role)) tensors[role] = view_of(trial, role);
+  }
+  describe_call(trial, tensors);
+  return kernel_.python_source(kernel_.self, &call_) == ATTN_OK ? message_.data() : "";
+}
+
+}  // namespace attn

@@ -1,0 +1,72 @@
+#pragma once
+
+#include "core/observation.hpp"
+#include "plugin/abilities.hpp"
+#include "stage/own_memory.hpp"
+#include "stage/stage.hpp"
+
+namespace attn {
+
+/// Hears when the kernel has control, so that a hang or a crash can be laid at its door.
+class Listener {
+ public:
+  virtual ~Listener() = default;
+  virtual void entering(Pass pass, const Trial& trial, const Tensors& tensors) = 0;
+  /// The kernel has returned, and its queued work has yet to finish.
+  virtual void launched() = 0;
+  virtual void left() = 0;
+  /// May come from any thread.
+  virtual void compiling(double seconds) = 0;
+};
+
+struct CallOptions {
+  bool forward_only = false;
+  bool inspect = true;  ///< Looks for stray writes.
+  Disturbance disturbance = Disturbance::none;
+  uint64_t disturbance_seed = 0;
+};
+
+/// Makes the calls of the plug-in interface on staged tensors.
+class Caller {
+ public:
+  Caller(Device& device, const AttnKernel& kernel, const Abilities& abilities, Stage& stage,
+         Listener& listener);
+  Caller(const Caller&) = delete;
+  Caller& operator=(const Caller&) = delete;
+  ~Caller() = default;
+
+  /// Poisons, runs the passes and waits for them. The results are not looked at. Throws DeviceFault.
+  Observation call(const Trial& trial, const CallOptions& options = {});
+  /// The staged tensors, without the results that the last call did not give.
+  const Tensors& tensors() const { return tensors_; }
+  /// Empty if the kernel has none.
+  std::string python_source(const Trial& trial);
+
+ private:
+  void describe_call(const Trial& trial, const Tensors& tensors);
+  void run_pass(Pass pass, const Trial& trial, const CallOptions& options, Observation& observation);
+  AttnStatus launch(Pass pass, Observation& observation);
+  AttnStatus launch_behind_producer(Pass pass, Observation& observation);
+  AttnStatus launch_as_graph(const Trial& trial, Observation& observation);
+  std::optional<Finding> inspect(Pass pass);
+  void record_status(Pass pass, AttnStatus status, Observation& observation);
+  AttnStatus deliver(int32_t output, const AttnTensor* tensor);
+
+  Device& device_;
+  AttnKernel kernel_;
+  Abilities abilities_;
+  Stage& stage_;
+  Listener& listener_;
+  OwnMemory own_memory_;
+  AttnHost host_{};
+  AttnCall call_{};
+  PerRole<AttnTensor> arguments_;
+  std::vector<char> message_;
+  Tensors tensors_;
+  PerRole<bool> delivered_;
+  std::optional<Finding> invalid_result_;
+  std::string shortage_;                  ///< Why an allocation of the kernel's failed.
+  std::array<double, 2> last_seconds_{};  ///< Of each pass.
+};
+
+}  // namespace attn
