@@ -11,7 +11,6 @@ namespace {
 
 struct AuditFlags {
   AuditOptions options;
-  bool has_budget = false;
   std::optional<Layout> layout;
   KernelFlags kernel;
   OutputFlags output;
@@ -19,19 +18,17 @@ struct AuditFlags {
 
 void run_audit(AuditFlags& flags, Report& report) {
   AuditOptions& options = flags.options;
-  if (flags.has_budget && options.cases) throw InputError("--budget and --cases exclude each other");
+  if (options.budget && options.cases) throw InputError("--budget and --cases exclude each other");
   if (flags.kernel.shard && !options.cases)
     throw InputError("--shard needs --cases, so that all shards split the same cases");
   options.seed = flags.kernel.seed;
-  options.for_sanitizer = !flags.kernel.options.sanitizer_log.empty();
   report.environment["options"] = shaping_flags(options.command);
   flags.kernel.run(flags.layout, report, [&](Session& session, Shard shard) {
     AuditOptions share = options;
     share.shard = shard;
-    audit(session, share);
+    session.baseline = &flags.output.accepted;
+    flags.kernel.options.sanitizer_log.empty() ? audit(session, share) : exercise(session, share);
   });
-  // A shard may well miss a probe, which another one reaches.
-  if (!flags.kernel.shard && report.verdict() != Verdict::fail) options.probes.require_reached(report);
 }
 
 }  // namespace
@@ -40,11 +37,9 @@ Action declare_audit(Arguments& arguments) {
   const auto flags = std::make_shared<AuditFlags>();
   AuditOptions& options = flags->options;
   options.command = arguments.typed();
-  const auto set_budget = [flags](const std::string& text) {
-    flags->options.budget = parse_seconds(text);
-    flags->has_budget = true;
-  };
-  arguments.option("--budget", "TIME", set_budget, "How long to search, compiling aside (default: 60s)");
+  const auto set_budget = [flags](const std::string& text) { flags->options.budget = parse_seconds(text); };
+  arguments.option("--budget", "TIME", set_budget,
+                   "Stop after so long, compiling aside (default: finish the plan, then search until 60s)");
   arguments.option(
       "--cases", "N", [&](const std::string& text) { options.cases = parse_integer(text, 1); },
       "Run so many cases instead; with one --seed they are always the same");

@@ -55,7 +55,8 @@ void check_calls(const CheckFlags& flags, std::vector<SavedCall>& calls, Session
     if (session == nullptr) {
       check_stored(*device, calls[number], calls, filing, part);
     } else {
-      Session own{session->supervisor, part, session->filing, session->no_refusals, session->progress};
+      Session own{session->supervisor,   part, session->filing, session->no_refusals, session->progress,
+                  &flags.output.accepted};
       check_saved(*device, calls[number], calls, source, own, flags.probes);
     }
     add_call(report, std::move(part), calls[number], number);
@@ -72,6 +73,7 @@ void run_check(CheckFlags& flags, Report& report) {
     throw InputError("--probe needs a kernel to run: pass --kernel");
   if (files.empty()) {
     return kernel.run(layout, report, [&](Session& session, Shard /*shard*/) {
+      session.baseline = &flags.output.accepted;
       check(session, trial_for_flags(session, flags.pins, kernel.seed), flags.probes, false);
     });
   }

@@ -1,5 +1,7 @@
+#include <fcntl.h>
 #include <fmt/format.h>
 #include <spdlog/cfg/env.h>
+#include <spdlog/pattern_formatter.h>
 #include <spdlog/sinks/stdout_sinks.h>
 #include <spdlog/spdlog.h>
 #include <unistd.h>
@@ -8,11 +10,30 @@
 
 #include "cli/commands.hpp"
 #include "core/error.hpp"
+#include "report/markup.hpp"
 #include "runner/host.h"
 #include "runner/worker_pool.hpp"
 
 namespace attn {
 namespace {
+
+/// The text of a log line, which may quote a kernel, with its control characters spelled out.
+class PrintableText final : public spdlog::custom_flag_formatter {
+ public:
+  void format(const spdlog::details::log_msg& message, const std::tm& /*time*/,
+              spdlog::memory_buf_t& line) override {
+    const std::string text = printable({message.payload.data(), message.payload.size()});
+    line.append(text.data(), text.data() + text.size());
+  }
+  std::unique_ptr<custom_flag_formatter> clone() const override { return std::make_unique<PrintableText>(); }
+};
+
+/// A socket or a file that got the number of a closed standard stream would receive what is printed.
+void reserve_standard_streams() {
+  for (const int stream : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
+    if (fcntl(stream, F_GETFD) < 0) open("/dev/null", O_RDONLY);
+  }
+}
 
 std::vector<CommandEntry> commands() {
   return {
@@ -33,8 +54,11 @@ std::vector<CommandEntry> commands() {
 }  // namespace attn
 
 extern "C" ATTN_EXPORT int attn_check_main(int argc, const char* const* argv) {
+  attn::reserve_standard_streams();
   spdlog::set_default_logger(spdlog::stderr_logger_mt("attn-check"));
-  spdlog::set_pattern("attn-check: %v");
+  auto formatter = std::make_unique<spdlog::pattern_formatter>();
+  formatter->add_flag<attn::PrintableText>('*').set_pattern("attn-check: %*");
+  spdlog::set_formatter(std::move(formatter));
   spdlog::cfg::load_env_levels();
   if (argc == 2 && argv[1] == std::string_view(attn::kHostCommand)) {
     const AttnHostHooks hooks{.fork = fork};

@@ -1,8 +1,8 @@
 #pragma once
 
 #include "cli/arguments.hpp"
-#include "commands/pins.hpp"
 #include "core/read_options.hpp"
+#include "explore/pins.hpp"
 
 namespace attn {
 

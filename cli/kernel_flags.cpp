@@ -4,10 +4,10 @@
 
 #include <algorithm>
 #include <charconv>
+#include <csignal>
 #include <future>
 #include <random>
 
-#include "commands/conventions.hpp"
 #include "core/error.hpp"
 #include "core/text.hpp"
 #include "plugin/loader.hpp"
@@ -75,8 +75,7 @@ void KernelFlags::declare(Arguments& arguments, bool splits) {
       options.requirements.push_back(item);
     }
   };
-  arguments.option("--requires", "LIMIT,..", require,
-                   "contiguous, unit-stride, align=N, multiple=N, same-length, same-heads, same-dims");
+  arguments.option("--requires", "LIMIT,..", require, requirement_names());
   arguments.option("--call", "q,k,v,..", options.call,
                    "The positional parameters of a function with no signature");
   arguments.option(
@@ -125,7 +124,8 @@ Filing KernelFlags::filing(std::optional<Layout> layout) const {
   if (timeout) add("--timeout", fmt::format("{}", *timeout));
   return {.request = {.folder = out, .most_bytes = max_dump, .kernel = options.kernel},
           .on_pass = dump,
-          .replay_words = words};
+          .replay_words = words,
+          .python = python};
 }
 
 void KernelFlags::run(std::optional<Layout> layout, Report& report,
@@ -137,6 +137,7 @@ void KernelFlags::run(std::optional<Layout> layout, Report& report,
   report.environment["seed"] = std::to_string(seed);
   report.environment["version"] = ATTN_CHECK_VERSION;
   catch_interrupts();
+  std::signal(SIGPIPE, SIG_IGN);  // A log that nobody reads any more must not end the run.
   const Words names = expand(devices);
   const Shard own = shard.value_or(Shard{});
   const auto run_on = [&](int64_t index, Report& part) {

@@ -4,13 +4,14 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <csignal>
 #include <cstdio>
 #include <cstring>
 
 #include "core/error.hpp"
-#include "report/baseline.hpp"
 #include "report/destination.hpp"
 #include "report/formats.hpp"
+#include "report/wording.hpp"
 
 namespace attn {
 namespace {
@@ -77,27 +78,27 @@ void OutputFlags::declare(Arguments& arguments) {
   arguments.flag("--strict", strict, "Let warnings fail too");
 }
 
-int OutputFlags::publish(const std::string& command, const std::function<void(Report&)>& work) const {
+int OutputFlags::publish(const std::string& command, const std::function<void(Report&)>& work) {
   const std::vector<Output> outputs = checked_outputs(*this);
-  const auto accepted = baseline.empty() ? std::set<std::string>() : read_finding_ids(baseline);
+  if (!baseline.empty()) accepted = Baseline(read_findings(baseline));
 
   Report report{.command = command, .strict = strict};
   run(work, report);
   report.strict = report.strict || strict;
   report.environment.emplace("version", ATTN_CHECK_VERSION);
-  if (!baseline.empty()) apply_baseline(report, accepted);
-  std::ranges::stable_sort(report.findings, {}, [](const Finding& finding) {
-    return std::pair(finding.accepted, !finding.is_error());
-  });
+  if (!baseline.empty()) accepted.apply_to(report);
+  sort_findings(report.findings);
 
+  // A reader that has gone away must not cost the files.
+  std::signal(SIGPIPE, SIG_IGN);
   FILE* terminal = std::ranges::count(outputs, kStandardOutput, &Output::path) > 0 ? stderr : stdout;
   print(terminal, render_terminal(report, wants_colour(terminal)));
   for (const Output& output : outputs) {
-    if (output.path != kStandardOutput) {
-      write_report(output.path, output.render(report));
-    } else if (!print(stdout, output.render(report))) {
+    if (output.path != kStandardOutput) write_report(output.path, output.render(report));
+  }
+  for (const Output& output : outputs) {
+    if (output.path == kStandardOutput && !print(stdout, output.render(report)))
       throw InputError(fmt::format("standard output cannot be written: {}", std::strerror(errno)));
-    }
   }
   return exit_code(report.verdict());
 }

@@ -2,13 +2,17 @@
 # installed tree and a wheel all find them in the same way: beside libattn_check.so.
 set(ATTN_PACKAGE_DIR ${PROJECT_BINARY_DIR}/lib/attn_check)
 
-# attn_layer(NAME SOURCES ... CUDA_SOURCES ... USES ... PRIVATE ...) makes the static library attn_NAME.
+# attn_layer(NAME SOURCES ... CUDA_SOURCES ... USES ... PRIVATE ... [COLD]) makes the static library
+# attn_NAME. A COLD layer touches no tensor's elements, so its time to compile matters more than its time to run.
 function(attn_layer name)
-  cmake_parse_arguments(ARG "" "" "SOURCES;CUDA_SOURCES;USES;PRIVATE" ${ARGN})
+  cmake_parse_arguments(ARG "COLD" "" "SOURCES;CUDA_SOURCES;USES;PRIVATE" ${ARGN})
   add_library(attn_${name} STATIC ${ARG_SOURCES})
   if(ATTN_HAS_CUDA AND ARG_CUDA_SOURCES)
     target_sources(attn_${name} PRIVATE ${ARG_CUDA_SOURCES})
     target_link_libraries(attn_${name} PRIVATE CUDA::cudart_static)
+  endif()
+  if(ARG_COLD)
+    target_compile_options(attn_${name} PRIVATE -O1)
   endif()
   target_include_directories(attn_${name} PUBLIC ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR})
   target_link_libraries(attn_${name} PUBLIC ${ARG_USES} PRIVATE ${ARG_PRIVATE})

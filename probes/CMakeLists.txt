@@ -1,4 +1,4 @@
-attn_layer(probes
+attn_layer(probes COLD
   SOURCES batch.cpp bounds.cpp dropout.cpp empty.cpp far.cpp history.cpp large.cpp layout.cpp limits.cpp mask.cpp
-          options.cpp pages.cpp poison.cpp probe.cpp race.cpp registry.cpp stream.cpp values.cpp
-  USES attn_core attn_runner)
+          options.cpp packing.cpp pages.cpp poison.cpp probe.cpp race.cpp registry.cpp sizes.cpp stream.cpp values.cpp
+  USES attn_core attn_plugin)

@@ -15,11 +15,11 @@ std::vector<Trial> derive(const Trial& base, const Scope& /*scope*/, Random& ran
   return std::move(variations).in_order();
 }
 
-Observation examine_alone(Supervisor& supervisor, const Trial& trial) {
+Observation examine_alone(Runner& runner, const Trial& trial) {
   Trial alone = trial;
   alone.problem().batch = 1;
-  const auto bits_of = [&](const Trial& run) { return supervisor.run(run).hashes[Role::out]; };
-  Observation together = supervisor.run(trial);
+  const auto bits_of = [&](const Trial& run) { return runner.run(run).hashes[Role::out]; };
+  Observation together = runner.run(trial);
   if (!together.passed() || together.finding) return together;
   const uint64_t single = bits_of(alone);
   if (single == 0 || single == together.hashes[Role::out]) return together;

@@ -44,6 +44,7 @@ Probe far_probe() {
           .derive = derive,
           .share = 4,
           .trials = 5,
+          .essential = 3,
           .in_check = true};
 }
 

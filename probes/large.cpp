@@ -5,7 +5,7 @@ namespace {
 
 std::vector<Trial> derive(const Trial& base, const Scope& scope, Random& /*random*/) {
   // On the CPU it takes minutes.
-  if (base.problem().ragged() || (!scope.requested && (!scope.gpu || scope.turn >= 2))) return {};
+  if (base.problem().ragged() || (!scope.requested && (!scope.gpu || scope.turn > 0))) return {};
   Trial large = generated_like(base);
   large.sampled = true;
   large.subject.recipe = {.seed = base.subject.recipe.seed};
@@ -15,15 +15,21 @@ std::vector<Trial> derive(const Trial& base, const Scope& scope, Random& /*rando
   p.v_dim = p.head_dim;
   p.bias.reset();
   p.dropout = 0;
-  p.backward = scope.abilities.backward && scope.turn % 2 == 1 && p.dtype != DType::e4m3;
-  for (const int bits : {32, 31}) {
-    // A tenth of the entries lie past the limit.
-    p.batch = (int64_t{1} << bits) / (p.heads * p.q_len * p.head_dim) * 11 / 10;
-    // A kernel's own results and scratch memory come on top of ours.
-    const double room = scope.abilities.has(ATTN_OWN_OUTPUTS) || p.backward ? 1.8 : 1.2;
-    if (room * static_cast<double>(bytes_of(large)) < static_cast<double>(scope.free_memory)) return {large};
+  std::vector<Trial> trials;
+  for (const bool backward : {false, true}) {
+    if (backward && (!scope.gpu || !scope.abilities.backward || p.dtype == DType::e4m3)) break;
+    p.backward = backward;
+    for (const int bits : {32, 31}) {
+      // A tenth of the entries lie past the limit.
+      p.batch = (int64_t{1} << bits) / (p.heads * p.q_len * p.head_dim) * 11 / 10;
+      // A kernel's own results and scratch memory come on top of ours.
+      const double room = scope.abilities.has(ATTN_OWN_OUTPUTS) || p.backward ? 1.8 : 1.2;
+      if (room * static_cast<double>(bytes_of(large)) >= static_cast<double>(scope.free_memory)) continue;
+      trials.push_back(large);
+      break;
+    }
   }
-  return {};
+  return trials;
 }
 
 }  // namespace
@@ -32,6 +38,7 @@ Probe large_probe() {
   return {.name = "large",
           .question = "is a contiguous case of over 2^31 elements right, on sampled heads?",
           .derive = derive,
+          .is_costly = true,
           .avoids = ATTN_VARLEN | ATTN_PAGED | ATTN_SEQUSED};
 }
 

@@ -9,7 +9,7 @@ constexpr int64_t kPastGrid = 65536;
 std::vector<Trial> derive(const Trial& base, const Scope& scope, Random& /*random*/) {
   Trial tiny = generated_like(base);
   Problem& problem = tiny.problem();
-  if (problem.ragged() || (scope.turn >= 3 && scope.turn % 32 != 0 && !scope.requested)) return {};
+  if (problem.ragged() || (scope.turn % 8 != 0 && scope.turn > 1 && !scope.requested)) return {};
   problem.batch = problem.heads = problem.kv_heads = 1;
   problem.q_len = problem.kv_len = length_from(4, scope.abilities);
   problem.head_dim = problem.v_dim = scope.least_head_dim;
@@ -34,6 +34,7 @@ Probe limits_probe() {
           .question = "does it launch with 65,536 batch entries, and as many heads?",
           .derive = derive,
           .trials = 2,
+          .is_costly = true,
           .in_check = true,
           .avoids = ATTN_VARLEN | ATTN_PAGED | ATTN_SEQUSED};
 }

@@ -64,7 +64,8 @@ Probe options_probe() {
           .question = "do unusual scales, windows, biases and fully masked rows come out right?",
           .derive = derive,
           .share = 10,
-          .trials = 5};
+          .trials = 5,
+          .essential = Probe::kAll};
 }
 
 }  // namespace attn

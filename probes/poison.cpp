@@ -24,16 +24,16 @@ std::vector<Trial> derive(const Trial& base, const Scope& scope, Random& /*rando
 }
 
 /// A leak can be too small for the allowance, so the bits are compared under two poisons.
-Observation examine_bits(Supervisor& supervisor, const Trial& trial) {
+Observation examine_bits(Runner& runner, const Trial& trial) {
   // A result that flips between two values at random follows the poison this long once in 4^12 times.
   constexpr int kRounds = 12;
   constexpr uint8_t kOtherJunk = 0x3C;
-  Observation first = supervisor.run(trial);
+  Observation first = runner.run(trial);
   if (!first.passed()) return first;
   Trial other = trial;
   other.poison = trial.poison.replaced_by(
       std::ranges::count(trial.poison.bytes, kNanPoison) > 0 ? kJunkPoison : kOtherJunk);
-  Observation second = supervisor.run(other);
+  Observation second = runner.run(other);
   if (!second.passed()) return second;
 
   std::vector<Role> following;
@@ -41,8 +41,8 @@ Observation examine_bits(Supervisor& supervisor, const Trial& trial) {
     if (first.hashes[role] != second.hashes[role]) following.push_back(role);
   }
   for (int round = 0; round < kRounds && !following.empty(); ++round) {
-    const Observation again = supervisor.run(trial);
-    const Observation other_again = supervisor.run(other);
+    const Observation again = runner.run(trial);
+    const Observation other_again = runner.run(other);
     std::erase_if(following, [&](Role role) {
       return again.hashes[role] != first.hashes[role] || other_again.hashes[role] != second.hashes[role];
     });

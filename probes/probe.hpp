@@ -1,7 +1,7 @@
 #pragma once
 
 #include "core/random.hpp"
-#include "runner/supervisor.hpp"
+#include "plugin/runner.hpp"
 
 namespace attn {
 
@@ -9,6 +9,7 @@ namespace attn {
 struct Scope {
   Abilities abilities;  ///< In an audit, narrowed to what the kernel was seen to take.
   int64_t least_head_dim = 0;
+  int64_t longest_q = 0;  ///< If not 0, the kernel takes only short queries.
   bool gpu = false;
   int64_t free_memory = 0;
   bool requested = false;    ///< The user named this probe.
@@ -24,21 +25,28 @@ struct Probe {
   std::vector<Trial> (*derive)(const Trial& base, const Scope& scope, Random& random);
   /// Runs one of those trials, and whatever else it takes to judge it. By default the trial speaks for
   /// itself.
-  Observation (*examine)(Supervisor& supervisor, const Trial& trial) = nullptr;
+  Observation (*examine)(Runner& runner, const Trial& trial) = nullptr;
 
   int share = 1;      ///< Its share of an audit's cases,
   size_t trials = 1;  ///< and how many trials it gets of each.
+  static constexpr size_t kAll = SIZE_MAX;
+  size_t essential =
+      0;  ///< The first trials, which even a kernel that compiles must get. By default `trials`.
+  bool is_costly = false;  ///< An audit's plan gives it one case, and the kernel may run out of memory in it.
   bool in_check = false;
   bool at_edges = false;  ///< Most of its cases end in partial tiles; more are ragged, with spare slots.
   uint64_t wants = 0;     ///< Features that its cases must have,
   uint64_t avoids = 0;    ///< and must not.
 };
 
+/// The probe of ordinary calls.
+inline constexpr std::string_view kReferenceProbe = "reference";
+
 const std::vector<Probe>& all_probes();
 /// Throws InputError, and names the probes that there are.
-const Probe& probe_named(const std::string& name);
+const Probe& probe_named(std::string_view name);
 /// Judges the trial as the probe that made it does.
-Observation examine(Supervisor& supervisor, const Trial& trial);
+Observation examine(Runner& runner, const Trial& trial);
 
 // For the probes' own use.
 

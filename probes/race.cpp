@@ -24,8 +24,8 @@ std::vector<Trial> derive(const Trial& base, const Scope& scope, Random& random)
   return std::move(variations).in_order();
 }
 
-Observation examine_drift(Supervisor& supervisor, const Trial& trial) {
-  Observation observation = supervisor.run(trial);
+Observation examine_drift(Runner& runner, const Trial& trial) {
+  Observation observation = runner.run(trial);
   for (const Role role : kOutputs) {
     if (observation.finding || observation.reruns.differing[role] == 0) continue;
     observation.finding =

@@ -28,12 +28,13 @@ const std::vector<Probe>& all_probes() {
                                          batch_probe(),
                                          empty_probe(),
                                          pages_probe(),
+                                         sizes_probe(),
                                          limits_probe(),
                                          large_probe()};
   return probes;
 }
 
-const Probe& probe_named(const std::string& name) {
+const Probe& probe_named(std::string_view name) {
   std::vector<std::string> names;
   for (const Probe& probe : all_probes()) {
     if (probe.name == name) return probe;
@@ -42,9 +43,9 @@ const Probe& probe_named(const std::string& name) {
   throw InputError(fmt::format("there is no probe '{}'; the probes are {}", name, listed(names)));
 }
 
-Observation examine(Supervisor& supervisor, const Trial& trial) {
+Observation examine(Runner& runner, const Trial& trial) {
   const Probe& probe = probe_named(trial.probe);
-  return probe.examine != nullptr ? probe.examine(supervisor, trial) : supervisor.run(trial);
+  return probe.examine != nullptr ? probe.examine(runner, trial) : runner.run(trial);
 }
 
 }  // namespace attn

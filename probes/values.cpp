@@ -44,6 +44,11 @@ std::vector<Trial> derive(const Trial& base, const Scope& scope, Random& random)
   add(Family::shifted_logits, problem.dtype == DType::e4m3 ? -1000 : -1e5);
   add(Family::large_logits, 16);
   add(Family::large_logits, problem.dtype == DType::e4m3 ? 100 : 3600);
+  // The edge of what real models reach.
+  if (problem.dtype != DType::e4m3) {
+    add(Family::shifted_logits, random.pick({-990.F, 990.F}));
+    add(Family::large_logits, 200);
+  }
   add(Family::sloped_logits, random.pick({-100.F, 100.F}));
   add(Family::uniform);
   add(Family::repeated);
@@ -68,7 +73,8 @@ Probe values_probe() {
           .question = "do extreme logits, correlated values and a NaN come out right?",
           .derive = derive,
           .share = 18,
-          .trials = 9};
+          .trials = 9,
+          .essential = Probe::kAll};
 }
 
 }  // namespace attn

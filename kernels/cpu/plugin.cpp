@@ -69,7 +69,7 @@ AttnTensor packed_once(const AttnTensor& k) {
 
 /// Waits for the first tile of every sequence, which an empty one never has.
 void await_first_tiles(const AttnCall& call) {
-  const auto limit = std::chrono::steady_clock::now() + std::chrono::seconds(30);
+  const auto limit = std::chrono::steady_clock::now() + std::chrono::seconds(60);
   for (int64_t sequence = 0; sequence < call.batch;) {
     if (Packing::keys(call).extent(sequence).length > 0) ++sequence;
     if (std::chrono::steady_clock::now() > limit) return;
@@ -92,7 +92,9 @@ void run_pass(Defect defect, const AttnCall& given, int32_t pass) {
     replace(call.v, with_strides(*call.v, call.k->stride));
   }
   if (defect == Defect::assumes_dense_dout && pass == ATTN_BACKWARD) replace(call.dout, as_dense(*call.dout));
-  const Job job(defect, call, pass);
+  const bool is_forward_only =
+      defect == Defect::index_32 || defect == Defect::index_u32 || defect == Defect::misaligned;
+  const Job job(is_forward_only && pass == ATTN_BACKWARD ? Defect::none : defect, call, pass);
   pass == ATTN_FORWARD ? run_forward(job) : run_backward(job);
 }
 

@@ -190,7 +190,7 @@ class Forward {
     __syncthreads();  // The count is 0 before any warp adds to it.
     if (first_slot_ == 0 || lane() != 0 || warp() * 16 >= slots_) return;
     atomicAdd(&arrived, 1);
-    const uint64_t limit = nanoseconds() + 12'000'000'000;
+    const uint64_t limit = nanoseconds() + 40'000'000'000;
     while (atomicAdd(&arrived, 0) < 2) {
       if (nanoseconds() > limit) __trap();
     }

@@ -99,7 +99,7 @@ struct Kernel {
       {Defect::missing_barrier, "missing-barrier: no barrier between the arrival of V and its use"},
       {Defect::rare_race, "rare-race: one load of V precedes its barrier, which rarely matters"},
       {Defect::default_stream, "default-stream: the forward pass is launched on the default stream"},
-      {Defect::deadlock, "deadlock: waits for 12 s, then traps, when 1 to 16 rows follow whole blocks of 64"},
+      {Defect::deadlock, "deadlock: waits for 40 s, then traps, when 1 to 16 rows follow whole blocks of 64"},
       {Defect::split_merge, "split-merge: paged decoding merges its splits of 256 keys without rescaling"},
   };
 

@@ -80,16 +80,19 @@ void state_limits(const Settings& settings, int64_t unread, Report& report) {
         fmt::format("a process ended before the scans of its last {} were read", counted(unread, "call")));
   }
   const bool saw_any = coverage.forward.judged + coverage.backward.judged > 0;
-  if (!saw_any && report.findings.empty()) {
-    report.doubt(
-        unwatched > 0
-            ? "no attention call could be watched"
-            : "no attention call was seen; --watch MODULE:FUNCTION wraps a kernel that is not PyTorch's");
-  }
-  if (saw_any && settings.verify > 0 && coverage.counts["verified"] == 0)
-    report.doubt("no call could be verified");
-  if (saw_any && !settings.calls.empty() && coverage.counts["dumped"] == 0) {
-    report.doubt(fmt::format("no call from number {} on was dumped", settings.calls.begin));
+  const auto require = [&](const std::string& topic, bool done, const std::string& obstacle) {
+    coverage.ask({topic, done ? Answer::judged : Answer::open});
+    if (!done) report.doubt(obstacle);
+  };
+  require("an attention call", saw_any || !report.findings.empty(),
+          unwatched > 0
+              ? "no attention call could be watched"
+              : "no attention call was seen; --watch MODULE:FUNCTION wraps a kernel that is not PyTorch's");
+  if (saw_any && settings.verify > 0)
+    require("--verify", coverage.counts["verified"] > 0, "no call could be verified");
+  if (saw_any && !settings.calls.empty()) {
+    require("--calls", coverage.counts["dumped"] > 0,
+            fmt::format("no call from number {} on was dumped", settings.calls.begin));
   }
 }
 

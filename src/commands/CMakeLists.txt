@@ -1,5 +1,4 @@
-attn_layer(commands
-  SOURCES audit.cpp check.cpp conventions.cpp failure.cpp generate.cpp investigator.cpp pins.cpp
-          saved.cpp shrink.cpp survey.cpp sweep.cpp traits.cpp triage.cpp
-  USES attn_core attn_probes
+attn_layer(commands COLD
+  SOURCES audit.cpp check.cpp exercise.cpp investigator.cpp saved.cpp session.cpp sweep.cpp
+  USES attn_core attn_explore attn_report attn_runner attn_triage
   PRIVATE spdlog::spdlog)

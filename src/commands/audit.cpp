@@ -4,25 +4,25 @@
 
 #include <algorithm>
 
-#include "commands/conventions.hpp"
-#include "commands/generate.hpp"
 #include "core/stopwatch.hpp"
 #include "core/text.hpp"
+#include "explore/conventions.hpp"
+#include "explore/generate.hpp"
+#include "explore/questions.hpp"
+#include "explore/survey.hpp"
 
 namespace attn {
 namespace {
 
-constexpr double kNever = std::numeric_limits<double>::infinity();
+constexpr double kDefaultBudget = 60;
 constexpr int64_t kMostHangs = 3;
 
-/// One round of cases. Each probe comes once at the start, and then as often as its share, evenly spread.
+/// One round of random cases. Each probe comes as often as its share, evenly spread.
 std::vector<const Probe*> make_schedule(const Space& space, const ProbeChoice& choice) {
+  const uint64_t features = space.abilities.features | space.abilities.built_in | features_of(space.plain);
   std::vector<std::pair<double, const Probe*>> slots;
   for (const Probe& probe : all_probes()) {
-    if (!choice.includes(probe.name, true) ||
-        (probe.wants & ~(space.abilities.features | space.abilities.built_in | features_of(space.plain))) !=
-            0)
-      continue;
+    if (!choice.includes(probe.name) || (probe.wants & ~features) != 0) continue;
     for (int i = 0; i < probe.share; ++i) slots.emplace_back(static_cast<double>(i) / probe.share, &probe);
   }
   std::ranges::stable_sort(slots, {}, &std::pair<double, const Probe*>::first);
@@ -32,218 +32,225 @@ std::vector<const Probe*> make_schedule(const Space& space, const ProbeChoice& c
   return schedule;
 }
 
-/// The smallest of the usual ones.
-int64_t least_head_dim(const Space& space) {
-  for (const int64_t size : {16, 32, 64}) {
-    if (std::ranges::count(space.head_dims, size) > 0) return size;
-  }
-  return space.plain.head_dim;
-}
-
-/// Flags that say how the kernel is meant to be called. With a wrong one, every case would fail.
-bool corrects_the_command(const std::string& flags) {
-  return std::ranges::any_of(std::array{"--layout", "--causal", "--no-causal", "--lse-base"},
-                             [&](const char* flag) { return flags.starts_with(flag); });
+/// The causes that say how the kernel is meant to be called. With a wrong flag, every case would fail.
+bool corrects_the_command(const Observation& observation) {
+  const std::optional<Cause> cause = observation.finding.value().fit;
+  return cause == Cause::swapped_layout || cause == Cause::causal || cause == Cause::not_causal ||
+         cause == Cause::lse_base;
 }
 
 class Audit {
  public:
   Audit(Session& session, const AuditOptions& options)
-      : session_(session), options_(options), investigator_(session, true, options.pins.head_dims) {}
+      : session_(session),
+        report_(session.report),
+        options_(options),
+        budget_(options.budget.value_or(kDefaultBudget)),
+        investigator_(session, true, options.pins) {}
 
   void run() {
+    require_pass(Pass::forward, report_.coverage);
+    require_pins(options_.pins, report_.coverage);
+    options_.probes.require(report_.coverage);
+    for (const Finding& entry : baseline_entries()) {
+      if (!entry.trial.empty() && leads()) report_.unproven.insert(entry.id());
+    }
     investigator_.conduct([&] { search(); }, [&] { return seconds_to_shrink(); });
-    Report& report = session_.report;
-    for (Finding& finding : report.findings) {
+    for (Finding& finding : report_.findings) {
       if (!correction_.empty())
         finding.notes.push_back({"try", shell_line(options_.command) + " " + correction_});
     }
-    if (options_.shard.count > 1 && !options_.for_sanitizer && cases_run_ == 0 && reached_cases_) return;
-    require_judged(report);
   }
 
  private:
+  /// What every shard runs before its cases is counted and looked into by the first alone.
   bool leads() const { return options_.shard.index == 0; }
+  std::span<const Finding> baseline_entries() const {
+    return session_.baseline != nullptr ? session_.baseline->entries() : std::span<const Finding>{};
+  }
   /// Compiling is free, up to twice the budget.
   double spent() const {
-    return watch_.seconds() - std::min(session_.supervisor.compile_seconds(), 2 * options_.budget);
+    return watch_.seconds() - std::min(session_.supervisor.compile_seconds(), 2 * budget_);
   }
   double reserved() const {
-    return std::min(0.25 * options_.budget, 3.0 * static_cast<double>(investigator_.to_shrink()));
+    return std::min(0.25 * budget_, 3.0 * static_cast<double>(investigator_.to_shrink()));
   }
+  bool has_time() const { return options_.cases || spent() + reserved() < budget_; }
   double seconds_to_shrink() const {
-    return options_.cases ? 30 : std::max(reserved() / static_cast<double>(investigator_.to_shrink()), 2.0);
+    return options_.cases ? 30 : std::max(reserved() / static_cast<double>(investigator_.to_shrink()), 3.0);
+  }
+  bool stops_at_error() const { return options_.fail_fast && investigator_.has_failed(); }
+
+  Observation run_in_every_shard(Trial trial, bool considered = true) {
+    if (leads() && considered) return investigator_.run(trial);
+    const Observation observation = investigator_.examine(trial);
+    if (leads()) investigator_.count(trial, observation);
+    return observation;
   }
 
   void search() {
-    std::optional<Problem> plain = find_plain_problem(session_, options_.pins);
+    Runner& runner = session_.supervisor;
+    const SurveyCall look = [&](const Trial& trial) { return run_in_every_shard(trial, false); };
+    std::optional<Problem> plain = find_plain_problem(runner, options_.pins, look, report_);
     if (!plain) return;
-    follow_conventions(session_, options_.pins.flags(), *plain);
-    if (!options_.for_sanitizer && !passes_plain_case(*plain)) return;
-    if (options_.for_sanitizer) cut_to_one_head(*plain);
-    const Space space = survey(session_, options_.pins, *plain, options_.cases ? kNever : options_.budget / 6,
-                               [&](const Trial& trial, const Observation& observation) {
-                                 if (leads() && !options_.for_sanitizer)
-                                   investigator_.consider(trial, observation);
-                               });
-    if (options_.pins.backward == true && !space.abilities.backward)
-      session_.report.doubt("--backward was asked for, and the kernel gives no gradients");
-    const std::vector<const Probe*> schedule = make_schedule(space, options_.probes);
-    reached_cases_ = !schedule.empty();
-    for (int64_t number = options_.shard.index; reached_cases_ && goes_on(number);
-         number += options_.shard.count) {
-      const auto position = schedule.begin() + number % std::ssize(schedule);
-      const Probe& probe = options_.for_sanitizer ? probe_named("reference") : **position;
-      const int64_t turn =
-          number / std::ssize(schedule) * probe.share + std::count(schedule.begin(), position, &probe);
-      run_case(space, probe, number, turn);
-      ++cases_run_;
-      ++session_.report.coverage.counts["cases"];
-      session_.progress(options_.cases
-                            ? static_cast<double>(number + 1) / static_cast<double>(*options_.cases)
-                            : spent() / options_.budget,
-                        counted(cases_run_, "case"));
+    follow_conventions(runner, options_.pins.flags(), *plain, report_);
+    investigator_.lab().set_plain({plain->dtype, plain->head_dim});
+    replay_baseline();
+    if (!passes_plain_case(*plain) || stops_at_error()) return;
+    const SurveyCall call = [&](Trial trial) {
+      const Observation observation = run_in_every_shard(trial, false);
+      if (leads() && !stops_at_error()) investigator_.consider(trial, observation);
+      return observation;
+    };
+    space_ = survey(runner, options_.pins, *plain, call, report_);
+    investigator_.lab().set_plain(
+        {plain->dtype, plain->head_dim, space_.abilities.requires_that(ATTN_NEEDS_SAME_LENGTH)});
+    const std::vector<PlannedCase> plan = make_plan(space_, options_.probes, options_.seed);
+    report_.coverage.planned_cases = std::ssize(plan);
+    for (const PlannedCase& planned : plan) {
+      for (const Trial& trial : planned) pose_questions(trial, report_.coverage);
     }
+    for (const Trial& trial : pinned_trials(space_, options_.seed)) {
+      if (leads() && space_.admits(trial) && !stops_at_error()) investigator_.run(trial);
+    }
+    run_cases(plan);
   }
 
-  /// The survey makes more calls than the cases do, and a sanitizer's time grows with their size.
-  void cut_to_one_head(Problem& plain) {
-    Trial trial{.subject = {plain},
-                .natural_order = session_.supervisor.abilities().natural_order(),
-                .judged = false};
-    Problem& small = trial.problem();
-    small.batch = small.heads = small.kv_heads = 1;
-    if (!plain.ragged() && options_.pins.allow(small) &&
-        session_.supervisor.run(trial).outcome == Outcome::called)
-      plain = small;
+  /// Each stored trial shows its fault at the size that the baseline holds, or shows that it is fixed.
+  void replay_baseline() {
+    for (const Finding& entry : leads() ? baseline_entries() : std::span<const Finding>{}) {
+      if (entry.trial.empty()) continue;
+      Trial trial = trial_from_json_text(entry.trial);
+      if (!options_.probes.includes(trial.probe) && trial.probe != kReferenceProbe) continue;
+      if (!investigator_.lab().admits(trial)) continue;
+      session_.supervisor.restart();
+      const Observation observation = investigator_.examine(trial);
+      investigator_.consider(trial, observation);
+      if (observation.outcome == Outcome::called && !observation.backward_refused && !observation.finding)
+        report_.unproven.erase(entry.id());
+    }
   }
 
   /// Returns whether the audit should go on.
   bool passes_plain_case(const Problem& plain) {
-    const Trial trial{.subject = {plain, {.seed = options_.seed}},
-                      .natural_order = session_.supervisor.abilities().natural_order(),
-                      .mask_reading = MaskReading::on_mismatch};
-    const Observation observation = leads() ? investigator_.run(trial) : session_.supervisor.run(trial);
+    Trial trial{.subject = {plain, {.seed = options_.seed}},
+                .natural_order = session_.supervisor.abilities().natural_order(),
+                .mask_reading = MaskReading::on_mismatch};
+    const Observation observation = run_in_every_shard(trial, false);
     if (observation.passed() && leads() && session_.filing.on_pass) investigator_.dump(trial);
-    if (observation.failed() && corrects_the_command(observation.flags)) correction_ = observation.flags;
-    const bool stops =
-        !correction_.empty() || (observation.failed() && observation.finding.value().code == Code::hang);
-    if (stops)
-      session_.report.assume(
-          "the audit stops at its first, plain case, since every other would fail in the same way");
-    if (stops && !leads()) investigator_.consider(trial, observation);
-    return !stops;
+    const Code code = observation.finding ? observation.finding->code : Code::mismatch;
+    const bool fails_always = observation.failed() && (corrects_the_command(observation) ||
+                                                       code == Code::hang || code == Code::exception);
+    if (leads() || fails_always) investigator_.consider(trial, observation);
+    if (!fails_always || investigator_.is_accepted(observation)) return true;
+    if (corrects_the_command(observation)) correction_ = observation.flags;
+    report_.assume("the audit stops at its first, plain case, since every other would fail in the same way");
+    return false;
   }
 
-  bool goes_on(int64_t number) {
+  void run_cases(const std::vector<PlannedCase>& plan) {
+    const std::vector<const Probe*> schedule = make_schedule(space_, options_.probes);
+    const auto planned = std::ssize(plan);
+    int64_t done = 0;
+    for (int64_t number = options_.shard.index; goes_on(number, planned); number += options_.shard.count) {
+      if (number < planned) {
+        for (const Trial& trial : plan[number]) {
+          if (!stops_at_error()) investigator_.run(trial, number);
+        }
+        ++report_.coverage.planned_cases_run;
+      } else if (schedule.empty()) {
+        break;
+      } else {
+        const int64_t drawn = number - planned;
+        const auto position = schedule.begin() + drawn % std::ssize(schedule);
+        // The plan has had the first turns, which some probes spend on their costly trials.
+        const int64_t turn = 2 + drawn / std::ssize(schedule) * (*position)->share +
+                             std::count(schedule.begin(), position, *position);
+        run_random_case(**position, number, turn);
+      }
+      ++report_.coverage.counts["cases"];
+      show_progress(number + 1, ++done, planned);
+    }
+  }
+
+  void show_progress(int64_t reached, int64_t done, int64_t planned) const {
+    const auto share = [&](int64_t of) { return static_cast<double>(reached) / static_cast<double>(of); };
+    const double fraction = options_.cases ? share(*options_.cases) : spent() / budget_;
+    if (reached > planned) return session_.progress(fraction, counted(done, "case"));
+    session_.progress(options_.cases || options_.budget ? fraction : std::min(fraction, share(planned)),
+                      fmt::format("{} of the plan's {}", reached, counted(planned, "case")));
+  }
+
+  bool goes_on(int64_t number, int64_t planned) {
     if (stops_at_error()) return false;
-    if (investigator_.hangs() >= kMostHangs && !options_.cases) {
-      session_.report.assume(fmt::format("the audit stops after {} hangs", kMostHangs));
+    if (options_.cases) return number < *options_.cases;
+    if (investigator_.hangs() >= kMostHangs && (number >= planned || options_.budget)) {
+      report_.assume(fmt::format("the audit stops after {} hangs", kMostHangs));
       return false;
     }
-    return options_.cases ? number < *options_.cases
-                          : cases_run_ == 0 || spent() + reserved() < options_.budget;
+    return number == 0 || has_time() || (number < planned && !options_.budget);
   }
 
-  double most_work(const Space& space, int64_t number) const {
-    const double usual = space.gpu ? 4e9 : 4e7;
-    if (options_.for_sanitizer) return 2e7;
-    return number < 32 ? usual / 4 : usual * (number % 16 == 15 ? 8 : 1);
-  }
-
-  void run_case(const Space& space, const Probe& probe, int64_t number, int64_t turn) {
+  void run_random_case(const Probe& probe, int64_t number, int64_t turn) {
     constexpr int kMostDraws = 4;
     Random random(mix(options_.seed, number));
-    const auto draw = [&](const Probe& wanted) {
-      return draw_case(space, wanted, most_work(space, number), random);
-    };
+    const double most_work = (space_.gpu ? 4e9 : 4e7) * (number % 16 == 15 ? 8 : 1);
+    const auto draw = [&](const Probe& wanted) { return draw_case(space_, wanted, most_work, random); };
     Trial base = draw(probe);
-    if (options_.for_sanitizer) return call_unjudged(base);
     const double compiled = session_.supervisor.compile_seconds();
-    Reach reach = run_probe(space, probe, base, number, turn, random);
+    Progress progress = run_probe(probe, base, number, turn, random);
     // A kernel may refuse a combination of options, each of which it takes alone.
-    for (int draws = 1; reach == Reach::case_refused && draws < kMostDraws; ++draws) {
+    for (int draws = 1; progress == Progress::case_refused && draws < kMostDraws; ++draws) {
       base = draw(probe);
-      reach = run_probe(space, probe, base, number, turn, random);
+      progress = run_probe(probe, base, number, turn, random);
     }
-    if (reach == Reach::no_trial && options_.probes.includes("reference", true)) {
-      run_probe(space, probe_named("reference"), draw(probe_named("reference")), number, turn, random);
-    }
+    const Probe& reference = probe_named(kReferenceProbe);
+    if (progress == Progress::no_trial && options_.probes.includes(reference.name))
+      run_probe(reference, draw(reference), number, turn, random);
     // A shape that took long to compile gets more trials, of the kinds that need no other.
     if (options_.cases || session_.supervisor.compile_seconds() - compiled < 0.1) return;
     for (const char* name : {"values", "bounds", "poison"}) {
-      if (probe.name != std::string_view(name) && options_.probes.includes(name, true))
-        run_probe(space, probe_named(name), base, number, turn, random, true);
+      if (&probe != &probe_named(name) && options_.probes.includes(name))
+        run_probe(probe_named(name), base, number, turn, random, true);
     }
   }
 
-  enum class Reach { no_trial, case_refused, tried };
-  Reach run_probe(const Space& space, const Probe& probe, Trial base, int64_t number, int64_t turn,
-                  Random& random, bool keeps_shape = false) {
+  enum class Progress { no_trial, case_refused, tried };
+  Progress run_probe(const Probe& probe, Trial base, int64_t number, int64_t turn, Random& random,
+                     bool keeps_shape = false) {
     base.probe = probe.name;
-    const Scope scope{.abilities = space.abilities,
-                      .least_head_dim = least_head_dim(space),
-                      .gpu = space.gpu,
-                      .free_memory = session_.supervisor.loaded().free_memory,
-                      .requested = options_.probes.is_requested(probe.name),
-                      .keeps_shape = keeps_shape,
-                      .turn = turn};
+    Scope scope = scope_for(space_, probe, options_.probes, turn);
+    scope.keeps_shape = keeps_shape;
     size_t taken = 0;
     size_t refused = 0;
     for (const Trial& trial : probe.derive(base, scope, random)) {
-      if (!space.pins.allow(trial.problem()) || broken_limit(session_.supervisor.abilities(), trial))
-        continue;
-      if (!options_.cases &&
-          (investigator_.is_doomed(trial) || (taken + refused > 0 && spent() + reserved() > options_.budget)))
-        continue;
+      if (!space_.admits(trial) || (taken + refused > 0 && !has_time())) continue;
+      const Outcome outcome = investigator_.run(trial, number, !options_.cases && space_.gpu).outcome;
+      if (outcome == Outcome::skipped) continue;
       // A refusal costs little, and leaves room for another trial.
-      ++(investigator_.run(trial, number).outcome == Outcome::refused ? refused : taken);
-      if (taken == 0 && refused == 1 && (trial == base || is_refused(base))) return Reach::case_refused;
+      ++(outcome == Outcome::refused ? refused : taken);
+      if (taken == 0 && refused == 1 && (trial == base || is_refused(base))) return Progress::case_refused;
       if (taken >= probe.trials || refused >= 2 * probe.trials || stops_at_error()) break;
     }
-    return taken + refused > 0 ? Reach::tried : Reach::no_trial;
+    return taken + refused > 0 ? Progress::tried : Progress::no_trial;
   }
 
   bool is_refused(Trial trial) {
     trial.judged = false;
     return session_.supervisor.run(trial).outcome == Outcome::refused;
   }
-  bool stops_at_error() const { return options_.fail_fast && investigator_.has_failed(); }
-
-  void call_unjudged(Trial trial) {
-    trial.judged = false;
-    const Observation observation = session_.supervisor.run(trial);
-    Coverage& coverage = session_.report.coverage;
-    ++(observation.outcome == Outcome::called ? coverage.forward.judged : coverage.forward.refused);
-    if (observation.passed() && trial.problem().backward)
-      ++(observation.backward_refused ? coverage.backward.refused : coverage.backward.judged);
-    if (observation.finding) session_.report.add(*observation.finding);
-  }
 
   Session& session_;
+  Report& report_;
   const AuditOptions& options_;
+  double budget_;
   Investigator investigator_;
+  Space space_;
   Stopwatch watch_;
-  int64_t cases_run_ = 0;
-  bool reached_cases_ = false;
   std::string correction_;
 };
 
 }  // namespace
-
-bool ProbeChoice::is_requested(std::string_view name) const { return std::ranges::count(only, name) > 0; }
-
-bool ProbeChoice::includes(std::string_view name, bool by_default) const {
-  return (only.empty() ? by_default : is_requested(name)) && std::ranges::count(skipped, name) == 0;
-}
-
-void ProbeChoice::require_reached(Report& report) const {
-  for (const std::string& name : only) {
-    if (includes(name, true) && report.coverage.probes[name].judged == 0) {
-      report.doubt(fmt::format("the {} probe was asked for, and judged no case", name));
-    }
-  }
-}
 
 void audit(Session& session, const AuditOptions& options) { Audit(session, options).run(); }
 

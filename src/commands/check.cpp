@@ -4,10 +4,11 @@
 
 #include <algorithm>
 
-#include "commands/conventions.hpp"
-#include "commands/generate.hpp"
 #include "core/error.hpp"
 #include "core/text.hpp"
+#include "explore/conventions.hpp"
+#include "explore/questions.hpp"
+#include "probes/packing.hpp"
 
 namespace attn {
 namespace {
@@ -61,13 +62,15 @@ void run_probes(Session& session, Investigator& investigator, const Trial& given
     const Scope scope{.abilities = supervisor.abilities(),
                       .least_head_dim = std::min(given.problem().head_dim, given.problem().v_dim),
                       .gpu = supervisor.on_gpu(),
-                      .free_memory = supervisor.loaded().free_memory,
+                      .free_memory = supervisor.free_memory(),
                       .requested = choice.is_requested(probe.name),
                       .turn = 1};
     Random random(mix(given.subject.recipe.seed, i));
     base.probe = probe.name;
     for (const Trial& trial : probe.derive(base, scope, random)) {
-      if (!investigator.is_doomed(trial)) investigator.run(trial);
+      if (broken_limit(supervisor.abilities(), trial)) continue;
+      pose_questions(trial, session.report.coverage);
+      investigator.run(trial, 0, supervisor.on_gpu());
     }
   }
   // Packing triples the offsets, so it can overflow at the full size alone.
@@ -75,7 +78,8 @@ void run_probes(Session& session, Investigator& investigator, const Trial& given
   packed.probe = "layout";
   packed.placements = {};
   for (const Role role : {Role::q, Role::k, Role::v}) packed.placements[role].packed = true;
-  if (base.problem() != given.problem() && large_trait().in(packed) && choice.includes("layout", true))
+  if (base.problem() != given.problem() && has_trait(packed, Trait::large_tensor, {}) &&
+      choice.includes("layout", true))
     investigator.run(packed);
 }
 
@@ -92,12 +96,12 @@ Trial trial_for_saved(Session& session, const SavedCase& saved, const Source& so
   if (trial.problem().backward && !saved.tensors[Role::dout] && !saved.recipe_only) {
     throw InputError(fmt::format("{}: the backward pass needs dout, which is not there", source.files.at(0)));
   }
-  declare_built_in(session, trial.problem());
+  declare_built_in(session.supervisor, trial.problem(), session.report);
   if (!saved.trial.empty()) return trial;
 
   ProblemFlags stated = flags;
   if (saved.align_stated) stated.align = saved.problem.align;
-  follow_conventions(session, stated, trial.problem());
+  follow_conventions(session.supervisor, stated, trial.problem(), session.report);
   place_as_saved(trial, saved, session);
   return trial;
 }
@@ -120,8 +124,8 @@ Trial trial_for_flags(Session& session, const Pins& pins, uint64_t seed) {
   if (paged || varlen)
     pack(problem, {.queries = varlen, .keys = varlen && !paged, .page_size = paged ? 256 : 0}, abilities,
          random);
-  declare_built_in(session, problem);
-  follow_conventions(session, pins.flags(), problem);
+  declare_built_in(session.supervisor, problem, session.report);
+  follow_conventions(session.supervisor, pins.flags(), problem, session.report);
   session.report.assume("the inputs are generated: " + describe(problem));
   return {.subject = {problem, {.seed = seed}}, .natural_order = abilities.natural_order()};
 }
@@ -131,25 +135,23 @@ Observation check(Session& session, const Trial& trial, const ProbeChoice& probe
   Observation own;
   Report& report = session.report;
   const auto work = [&] {
+    // The gradients of saved tensors are wanted only as far as the kernel has any.
+    const bool insists = !trial.subject.source || trial.subject.source->options.flags.backward;
+    require_pass(Pass::forward, report.coverage);
+    if (trial.problem().backward && insists) require_pass(Pass::backward, report.coverage);
+    pose_questions(trial, report.coverage);
     own = investigator.run(trial);
     if (own.outcome == Outcome::refused || own.outcome == Outcome::skipped)
       report.doubt("the kernel does not take the case: " + own.reason);
-    if (own.outcome == Outcome::undecided) report.doubt(own.reason);
-    if (own.backward_refused && trial.subject.source && !trial.subject.source->options.flags.backward) {
-      report.assume("only the forward pass is run: " + own.reason);
-    } else if (own.backward_refused) {
-      report.doubt("the kernel does not take the backward pass: " + own.reason);
-    }
-    if (own.blunt && !own.failed())
-      report.doubt("rounding alone could explain most of a result, so it could not be checked");
-    if (!own.passed()) return;
+    if (own.backward_refused && !insists) report.assume("only the forward pass is run: " + own.reason);
+    if (own.outcome != Outcome::called || (own.failed() && investigator.has_failed())) return;
+    probes.require(report.coverage);
     if (session.filing.on_pass && !own.finding) investigator.dump(trial);
     Trial base = trial;
     base.problem().backward = trial.problem().backward && !own.backward_refused;
     if (!replays || !probes.only.empty()) run_probes(session, investigator, base, probes);
   };
   investigator.conduct(work, [] { return 0.0; });
-  if (own.passed()) probes.require_reached(report);
   return own;
 }
 

@@ -1,45 +1,33 @@
 #pragma once
 
-#include <functional>
-
-#include "commands/triage.hpp"
+#include "commands/session.hpp"
+#include "triage/casebook.hpp"
 
 namespace attn {
 
-/// Where case files go, and how to run them again.
-struct Filing {
-  DumpRequest request;
-  bool on_pass = false;                   ///< --dump
-  std::vector<std::string> replay_words;  ///< What follows `attn-check check FILE`.
-  std::string replayed;                   ///< A case file that is being replayed, which needs no copy.
-};
-
-/// What a command that runs a kernel is given.
-struct Session {
-  Supervisor& supervisor;
-  Report& report;
-  Filing filing;
-  bool no_refusals = false;
-  std::function<void(double fraction, const std::string& text)> progress;
-};
-
-/// Runs trials, counts them, and turns their failures into findings: one for each cause, with a case file.
+/// Runs trials, counts them, and turns their failures into findings: one for each fault, with a case file.
 class Investigator {
  public:
-  /// With `simplify`, failures lose the options and sizes that they do not need, within any `head_dims`.
-  Investigator(Session& session, bool simplify, std::vector<int64_t> head_dims = {})
-      : session_(session), simplify_(simplify), head_dims_(std::move(head_dims)) {}
+  /// With `simplifies`, failures lose the options and sizes that they do not need, within the pins.
+  Investigator(Session& session, bool simplifies, const Pins& pins = {})
+      : session_(session), lab_(session.supervisor, simplifies, pins), casebook_(lab_) {}
 
-  /// Judges the trial as its probe does. `number` is that of its case or seed.
-  Observation run(const Trial& trial, int64_t number = 0);
-  /// For a trial that has just run, and is not counted.
+  Lab& lab() { return lab_; }
+  /// Judges the trial as its probe does, and neither counts it nor looks into a failure.
+  Observation examine(Trial& trial) { return casebook_.examine(trial); }
+  /// These two are for a trial that has just been examined. `number` is that of its case or seed.
+  void count(const Trial& trial, const Observation& observation);
   void consider(const Trial& trial, const Observation& observation, int64_t number = 0);
-  /// Whether it would only lose a worker to a known fault again.
-  bool is_doomed(const Trial& trial) const;
-  /// The failures that `finish` will shrink.
+  /// All three. A trial that would only meet a known hang, or with `spares_workers` a known device fault,
+  /// again is not run: that failure answers it.
+  Observation run(Trial trial, int64_t number = 0, bool spares_workers = false);
+
+  /// The failures that `conduct` will shrink.
   int64_t to_shrink() const;
-  bool has_failed() const;
+  /// These two pass over what the baseline accepts.
+  bool has_failed() const { return failed_; }
   int64_t hangs() const { return hangs_; }
+  bool is_accepted(const Observation& observation) const;
   /// Writes the case file of the trial that has just run, and says so in the report.
   void dump(const Trial& trial);
 
@@ -48,28 +36,17 @@ class Investigator {
   void conduct(const std::function<void()>& work, const std::function<double()>& seconds);
 
  private:
-  struct Entry {
-    Failure failure;
-    int64_t number = 0;
-    int64_t occurrences = 1;
-    std::optional<Dump> dump;
-  };
-  void count(const Trial& trial, const Observation& observation);
-  Entry* explained_by_known(const Trial& trial, const Observation& observation);
-  Entry* explained_under_poison(const Trial& trial);
-  void add(Entry entry);
-  void write_case(Entry& entry);
-  void fold();
+  bool fails_the_run(const Finding& finding) const;
+  void refuse_no_values(const Trial& trial, const Observation& refusal);
+  void write_case(const Casebook::Entry& entry);
   void publish();
 
   Session& session_;
-  bool simplify_;
-  std::vector<int64_t> head_dims_;
-  std::vector<Entry> entries_;
+  Lab lab_;
+  Casebook casebook_;
+  std::map<const Casebook::Entry*, Dump> dumps_;
+  bool failed_ = false;
   int64_t hangs_ = 0;
 };
-
-/// Doubts a report in which nothing was judged.
-void require_judged(Report& report);
 
 }  // namespace attn

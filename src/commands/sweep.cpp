@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "core/text.hpp"
+#include "explore/questions.hpp"
 #include "judge/race_histogram.hpp"
 #include "probes/registry.hpp"
 
@@ -11,6 +12,7 @@ namespace {
 
 /// The worker reports back this often, so that there is progress to show and little to lose to Ctrl-C.
 constexpr double kSecondsAtOnce = 2;
+constexpr const char* kReruns = "a rerun";
 constexpr int64_t kLeastRepeats = 20;
 constexpr int64_t kMostRepeats = 2000;
 constexpr double kSecondsPerSeed = 0.5;
@@ -21,13 +23,16 @@ class Sweep {
       : session_(session), options_(options), investigator_(session, false) {}
 
   void run(const Trial& base) {
+    Coverage& coverage = session_.report.coverage;
+    require_pass(Pass::forward, coverage);
+    if (base.problem().backward) require_pass(Pass::backward, coverage);
+    coverage.ask({.topic = kReruns, .required = true});
     const auto work = [&] {
       for (int64_t number = options_.shard.index; number < options_.seeds; number += options_.shard.count)
         run_seed(base, number);
     };
     investigator_.conduct(work, [] { return 0.0; });
     summarise();
-    if (options_.shard.index < options_.seeds) require_judged(session_.report);
   }
 
  private:
@@ -46,11 +51,12 @@ class Sweep {
       if (done == 0 && !options_.repeats)
         trial.reruns = {kMostRepeats, kSecondsPerSeed, options_.disturb, mix(seed, done)};
       // Only the first part of a seed counts as a case.
-      const Observation observation =
-          done == 0 ? investigator_.run(trial, number) : session_.supervisor.run(trial);
-      if (done > 0) investigator_.consider(trial, observation, number);
-      if (observation.backward_refused)
-        session_.report.doubt("the kernel does not take the backward pass: " + observation.reason);
+      const Observation observation = investigator_.examine(trial);
+      if (done == 0) investigator_.count(trial, observation);
+      investigator_.consider(trial, observation, number);
+      if (done > 0 && observation.outcome == Outcome::undecided) session_.report.doubt(observation.reason);
+      if (observation.reruns.runs > 1 || observation.failed())
+        session_.report.coverage.answer(kReruns, Answer::judged);
       if (observation.passed() && done == 0 && session_.filing.on_pass) investigator_.dump(trial);
       add(observation);
       if (observation.reruns.runs < 2) break;

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <limits>
 
+#include "core/thresholds.hpp"
+
 namespace attn {
 namespace {
 
@@ -30,6 +32,7 @@ void steer_logits(const Problem& problem, const Recipe& recipe, Role role, Distr
 
 void shape_main_input(const Problem& problem, const Recipe& recipe, Role role, Distribution& values) {
   const bool makes_logits = role == Role::q || role == Role::k;
+  if (makes_logits ? recipe.normal_qk : recipe.normal_v) return;
   switch (recipe.family) {
     case Family::normal:
       break;
@@ -107,6 +110,27 @@ Distribution distribution_of(const Problem& problem, const Recipe& recipe, Role 
   }
 }
 
+bool shapes_logits(const Recipe& recipe) {
+  return !recipe.normal_qk && recipe.family != Family::normal && recipe.family != Family::tiny;
+}
+
+bool shapes_values(const Recipe& recipe) {
+  const Family family = recipe.family;
+  return !recipe.normal_v && family != Family::normal && family != Family::large_logits &&
+         family != Family::shifted_logits && family != Family::sloped_logits;
+}
+
+bool has_huge_logits(const Recipe& recipe) { return without_huge_logits(recipe) != recipe; }
+
+Recipe without_huge_logits(Recipe recipe) {
+  if (!shapes_logits(recipe) || shapes_values(recipe)) return recipe;
+  // Normal values reach five standard deviations, and a shift has their spread on top.
+  const auto most =
+      static_cast<float>(threshold::kEdgeLogit * (recipe.family == Family::large_logits ? 0.2 : 0.99));
+  recipe.level = std::clamp(recipe.level, -most, most);
+  return recipe;
+}
+
 std::string describe(const Recipe& recipe) {
   switch (recipe.family) {
     case Family::uniform:
@@ -116,7 +140,8 @@ std::string describe(const Recipe& recipe) {
     case Family::outliers:
       return fmt::format("rare outliers {:g} times as large", recipe.level);
     case Family::offset:
-      return fmt::format("K and V with a mean of {:g}", recipe.level);
+      return fmt::format("{} with a mean of {:g}",
+                         recipe.normal_qk ? "V" : (recipe.normal_v ? "K" : "K and V"), recipe.level);
     case Family::large_logits:
       return fmt::format("logits {:g} times as large", recipe.level);
     case Family::shifted_logits:
@@ -124,7 +149,8 @@ std::string describe(const Recipe& recipe) {
     case Family::sloped_logits:
       return fmt::format("logits that change by {:g} along the keys", recipe.level);
     case Family::flat:
-      return fmt::format("equal logits and V near {:g}", recipe.level);
+      if (recipe.normal_v) return "equal logits";
+      return fmt::format("{}V near {:g}", recipe.normal_qk ? "" : "equal logits and ", recipe.level);
     case Family::tiny:
       return fmt::format("V and dO of size {:g}", recipe.level);
     default:

@@ -27,6 +27,8 @@ struct Recipe {
   uint64_t seed = 0;
   MaskPattern mask = MaskPattern::none;  ///< Of the bias.
   bool finite_mask = false;              ///< An additive mask holds its dtype's lowest value, not -inf.
+  bool normal_qk = false;                ///< Q and K are normal, whatever the family.
+  bool normal_v = false;                 ///< Likewise V and dO.
 
   bool operator==(const Recipe&) const = default;
 };
@@ -64,6 +66,13 @@ struct Case {
 
 /// For one of kValueInputs.
 Distribution distribution_of(const Problem& problem, const Recipe& recipe, Role role);
+/// Whether the recipe gives Q and K, or V and dO, other than normal values.
+bool shapes_logits(const Recipe& recipe);
+bool shapes_values(const Recipe& recipe);
+/// Whether some logits lie beyond threshold::kEdgeLogit.
+bool has_huge_logits(const Recipe& recipe);
+/// With the largest level at which none does.
+Recipe without_huge_logits(Recipe recipe);
 /// "logits near -120"
 std::string describe(const Recipe& recipe);
 

@@ -22,6 +22,7 @@ constexpr std::array<std::string_view, kCodeCount> kCodeNames{"non-finite-input"
                                                               "invalid-output",
                                                               "layout-dependent",
                                                               "race",
+                                                              "unrepeatable",
                                                               "stream-order",
                                                               "history-dependent",
                                                               "bad-dropout",

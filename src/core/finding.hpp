@@ -24,6 +24,7 @@ enum class Code {
   invalid_output,
   layout_dependent,
   race,
+  unrepeatable,
   stream_order,
   history_dependent,
   bad_dropout,
@@ -66,7 +67,8 @@ constexpr const char* name_of(Reach reach) {
 
 /// How large and how wide a wrong result is.
 struct Size {
-  double error = 0;      ///< The largest finite one, over the root mean square of the right values.
+  double error = 0;      ///< The root mean square, over the finite elements.
+  double relative = 0;   ///< The same, over that of the right values.
   int64_t elements = 0;  ///< Those beyond their allowance, or not finite.
   double share = 0;      ///< The same, over all that were compared.
 
@@ -116,7 +118,11 @@ struct Finding {
   std::optional<int64_t> case_number;  ///< The first case or seed that showed it.
   std::optional<Pass> pass;
   std::optional<Size> size;
+  /// The names of the traits that it needs. Absent where a command does not look for them.
+  std::optional<std::vector<std::string>> trigger;
+  std::string trial;  ///< As JSON: the trial on which `size` was measured, if its inputs have a recipe.
   Reach reach = Reach::ordinary;
+  bool loud = false;     ///< The caller hears of it: the call faults, hangs or raises.
   bool lenient = false;  ///< A warning, although its code is that of an error.
   int64_t occurrences = 1;
   std::string case_file;

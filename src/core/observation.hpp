@@ -24,8 +24,10 @@ struct Observation {
   Outcome outcome = Outcome::called;
   std::string reason;  ///< For any other outcome, or for a refused backward pass.
   bool backward_refused = false;
-  bool blunt = false;  ///< Most of some result could not be checked.
-  bool fatal = false;  ///< The worker was lost.
+  bool has_no_backward = false;  ///< The kernel has none at all, so it refuses nothing by that.
+  bool out_of_memory = false;    ///< That is why it is undecided.
+  bool blunt = false;            ///< Most of some result could not be checked.
+  bool fatal = false;            ///< The worker was lost.
 
   std::optional<Finding> finding;
   std::string flags;                 ///< With which the result would pass.
@@ -38,6 +40,7 @@ struct Observation {
   RerunCounts reruns;
   double kernel_seconds = 0;
   double compile_seconds = 0;
+  double timeout = 0;  ///< Of a hang: the seconds after which it was given up.
 
   bool failed() const { return finding && finding->is_error(); }
   bool diagnosed() const { return finding && finding->fit; }

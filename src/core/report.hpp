@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 
 #include "core/finding.hpp"
 
@@ -26,6 +27,19 @@ struct Figures {
 /// The largest error of any of these results over its typical allowance.
 double largest_typical(const std::vector<Figures>& figures);
 
+/// In order of strength: the strongest answer that any trial or shard gives stands.
+enum class Answer { open, refused, judged };
+
+/// One thing that a run sets out to check.
+struct Question {
+  std::string topic;  ///< "the far probe", "fp16"
+  Answer answer = Answer::open;
+  bool required = false;  ///< The user asked for it, so no refusal answers it, and no budget excuses it.
+  std::string obstacle;   ///< What first stood in its way.
+
+  bool is_answered() const { return answer == Answer::judged || (answer == Answer::refused && !required); }
+};
+
 /// What ran. The counts of separate runs add up.
 struct Coverage {
   Tally forward;
@@ -35,7 +49,19 @@ struct Coverage {
   std::map<std::string, std::map<std::string, int64_t>> values;  ///< "dtype" -> "bf16" -> cases judged.
   std::map<std::string, int64_t> counts;  ///< Anything else: "cases", "calls", "reruns".
   std::vector<Figures> tensors;
+  std::map<std::string, int64_t> largest;  ///< The largest size that was judged on each axis.
+  std::vector<Question> plan;
+  int64_t planned_cases = 0;      ///< Of an audit's plan, in all shards,
+  int64_t planned_cases_run = 0;  ///< and those of them that ran.
 
+  /// Adds the question to the plan, or joins it with the one on its topic.
+  void ask(const Question& question);
+  /// Does nothing if the plan has no such question.
+  void answer(const std::string& topic, Answer given, const std::string& obstacle = {});
+  /// Whether the run ended before its plan did.
+  bool is_cut_short() const { return planned_cases_run < planned_cases; }
+  /// The open questions, each with its obstacle if it met one.
+  std::vector<std::string> unanswered() const;
   /// Keeps each tensor's largest ratios, of which NaN is the largest, and sums its elements.
   void add(const std::vector<Figures>& figures);
 };
@@ -58,6 +84,7 @@ struct Report {
   Coverage coverage;
   std::map<std::string, std::string> environment;
   std::vector<std::string> fixed;  ///< Ids in the baseline that no longer show.
+  std::set<std::string> unproven;  ///< Ids in the baseline whose trial was not seen to pass. Never stored.
   std::optional<int> program_exit;
   std::optional<Shard> shard;
   bool strict = false;  ///< Warnings fail.
@@ -67,7 +94,8 @@ struct Report {
   /// These two keep each sentence once.
   void assume(const std::string& sentence);
   void doubt(const std::string& reason);
-  /// A defect outranks an inconclusive part.
+  /// A pass needs a plan, and an answer to each of its questions. Only a run that the user cut short may
+  /// leave some open, and a shard leaves them to `merge`. A defect outranks an inconclusive part.
   Verdict verdict() const;
 };
 

@@ -72,6 +72,11 @@ TensorView view_of(const Trial& trial, Role role) {
   return {nullptr, problem.dtype_of(role), problem.shape_of(role), site_of(trial, role).stride, true};
 }
 
+double work_of(const Problem& p) {
+  return static_cast<double>(p.batch * p.heads) * static_cast<double>(p.q_len * p.kv_len) *
+         static_cast<double>(p.head_dim + p.v_dim) * (p.backward ? 3.5 : 1);
+}
+
 int64_t bytes_of(const Trial& trial) {
   int64_t bytes = 0;
   for (const Role role : kRoles) {

@@ -120,6 +120,9 @@ TensorView view_of(const Trial& trial, Role role);
 /// The bytes that the tensors of a trial occupy.
 int64_t bytes_of(const Trial& trial);
 
+/// The multiply-adds of a problem's passes, roughly.
+double work_of(const Problem& problem);
+
 /// The form that case files hold. It leaves out the source.
 std::string to_json_text(const Trial& trial);
 /// Throws InputError.

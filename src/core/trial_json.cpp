@@ -41,7 +41,7 @@ ATTN_JSON_FIELDS(ProblemFlags, causal, align, window, scale, softcap, dropout, b
                  kv_head_modulo, mask_inverted)
 ATTN_JSON_FIELDS(ReadOptions, layout, names, precision, flags)
 ATTN_JSON_FIELDS(Source, files, options, call, reading)
-ATTN_JSON_FIELDS(Recipe, family, level, seed, mask, finite_mask)
+ATTN_JSON_FIELDS(Recipe, family, level, seed, mask, finite_mask, normal_qk, normal_v)
 ATTN_JSON_FIELDS(PlantedNan, role, index)
 ATTN_JSON_FIELDS(Case, problem, recipe, source, nan, edits)
 ATTN_JSON_FIELDS(Placement, order, pad, spare_rows, offset, broadcast, packed, far_axis, far_reach, stride,

@@ -227,6 +227,7 @@ void diff_sets(Device& device, const std::array<std::filesystem::path, 2>& paths
     report.add(finding);
   }
   if (!same.empty()) report.results.push_back({"same", listed(same)});
+  report.coverage.ask({"the tensors that have a partner", Answer::judged});
   report.coverage.counts["tensors"] = std::ssize(pairs);
   report.summary = fmt::format("{} compared, {} the same", counted(std::ssize(pairs), "tensor"),
                                with_commas(std::ssize(same)));

@@ -59,11 +59,9 @@ std::string where_in(const Assessment& assessment) {
 Size size_of(const Comparison& c) {
   const auto compared = static_cast<double>(std::max<int64_t>(c.checked + c.unchecked, 1));
   // Where the right values cancel to 0, their allowances give the scale.
-  const double usual = std::sqrt(std::max(c.expected_squares, c.allowance_squares) / compared);
-  const double error =
-      std::max(std::abs(c.typical.actual - c.typical.expected), std::abs(c.worst.actual - c.worst.expected));
+  const double usual = std::max(c.expected_squares, c.allowance_squares);
   const int64_t elements = c.non_finite + std::max(c.typical.count, c.worst.count);
-  return {usual > 0 && std::isfinite(error) ? error / usual : 0, elements,
+  return {std::sqrt(c.error_squares / compared), usual > 0 ? std::sqrt(c.error_squares / usual) : 0, elements,
           static_cast<double>(elements) / compared};
 }
 

@@ -19,14 +19,34 @@ Part make_part(const Problem& whole, int64_t entry, int64_t entries, int64_t kv_
   return part;
 }
 
-void keep_last_rows(Part& part) {
-  constexpr int64_t kRows = 1024;
-  Problem& problem = part.problem;
-  const bool pinned_to_top = problem.align == Align::top_left && problem.alignment_matters();
-  if (problem.q_len <= 4 * kRows || problem.backward || problem.ragged() || pinned_to_top) return;
-  problem.align = Align::bottom_right;
-  part.first_row = problem.q_len - kRows;
-  problem.q_len = kRows;
+/// Rows [first, first + count) as a problem of their own, if no other row's keys are needed to state it.
+std::optional<Part> with_rows(Part part, int64_t first, int64_t count) {
+  Problem& p = part.problem;
+  const int64_t diagonal_end = first + count + (p.align == Align::top_left ? 0 : p.kv_len - p.q_len);
+  if (p.causal || p.windowed() || p.alibi) {
+    // Aligned bottom-right, the last row's diagonal is the last key, so the keys after it must be hidden.
+    if (diagonal_end < 1 || diagonal_end > p.kv_len || (!p.causal && diagonal_end != p.kv_len))
+      return std::nullopt;
+    p.kv_len = diagonal_end;
+  }
+  p.align = Align::bottom_right;
+  p.q_len = count;
+  part.first_row = first;
+  return part;
+}
+
+/// The first and the last rows, those around each power of two from 1,024, and a seeded block.
+std::vector<Part> sample_rows(const Part& part, Random& random) {
+  constexpr int64_t kRows = 128;
+  const Problem& p = part.problem;
+  if (p.q_len <= 4096 || p.backward || p.ragged()) return {part};
+  std::set<int64_t> firsts{0, random.between(0, p.q_len - kRows), p.q_len - kRows};
+  for (int64_t edge = 1024; edge + kRows < p.q_len; edge *= 2) firsts.insert(edge - kRows / 2);
+  std::vector<Part> parts;
+  for (const int64_t first : firsts) {
+    if (const auto rows = with_rows(part, first, kRows)) parts.push_back(*rows);
+  }
+  return parts.empty() ? std::vector{part} : parts;
 }
 
 }  // namespace
@@ -89,8 +109,8 @@ std::vector<Part> sample(const Problem& problem, uint64_t seed) {
   std::vector<Part> parts;
   for (const int64_t head :
        std::set<int64_t>{0, random.between(0, heads - 1), random.between(heads / 2, heads - 1), heads - 1}) {
-    keep_last_rows(
-        parts.emplace_back(make_part(problem, head / problem.kv_heads, 1, head % problem.kv_heads, 1)));
+    const Part whole = make_part(problem, head / problem.kv_heads, 1, head % problem.kv_heads, 1);
+    for (const Part& rows : sample_rows(whole, random)) parts.push_back(rows);
   }
   return parts;
 }

@@ -21,7 +21,7 @@ struct Part {
 int64_t result_elements(const Problem& problem);
 /// Parts that cover the problem, each with at most `most_elements` results if one KV head allows it.
 std::vector<Part> split(const Problem& problem, int64_t most_elements);
-/// The first and the last KV head and a few seeded others. Of very long ones, the last rows.
+/// The first and the last KV head and a few seeded others. Of very long ones, some blocks of rows.
 std::vector<Part> sample(const Problem& problem, uint64_t seed);
 
 }  // namespace attn

@@ -202,6 +202,9 @@ void judge_results(Device& device, SavedCase& saved, const StoredOptions& option
   report.coverage.forward.judged += saved.tensors[Role::out] || saved.tensors[Role::lse] ? 1 : 0;
   report.coverage.backward.judged += problem.backward ? 1 : 0;
   report.coverage.tensors = assessment.figures;
+  for (const Figures& of : assessment.figures)
+    report.coverage.ask(
+        {"the stored " + of.tensor, 2 * of.unchecked > of.elements ? Answer::open : Answer::judged});
   if (result_elements(problem) == 0) report.assume("the results have no elements");
   if (assessment.blunt())
     report.doubt("rounding alone could explain most of a result, so it could not be checked");
@@ -266,6 +269,7 @@ void judge_stored(Device& device, SavedCase& saved, const StoredOptions& options
   for (const std::string& reason : saved.doubts) report.doubt(reason);
   const Reader reader(device, options);
   const bool finite = scan_inputs(*reader, saved, report);
+  report.coverage.ask({"NaN or Inf in the inputs", Answer::judged});
   compare_passes(*reader, saved, report);
   const Problem problem = problem_to_judge(saved);
   const bool has_gradients = saved.tensors[Role::dq] || saved.tensors[Role::dk] || saved.tensors[Role::dv];

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <charconv>
 #include <numeric>
 
@@ -12,6 +13,65 @@ namespace attn {
 namespace {
 
 using Reason = std::optional<std::string>;
+
+struct Ceiling {
+  const char* name;
+  int64_t Limits::* limit;
+  int64_t (*size)(const Problem&);
+};
+constexpr Ceiling kCeilings[] = {
+    {"max-batch", &Limits::batch, [](const Problem& p) { return p.batch; }},
+    {"max-heads", &Limits::heads, [](const Problem& p) { return p.heads; }},
+    {"max-group", &Limits::group, [](const Problem& p) { return p.group_size(); }},
+    {"max-queries", &Limits::queries, [](const Problem& p) { return p.q_len; }},
+    {"max-keys", &Limits::keys, [](const Problem& p) { return p.kv_len; }},
+    {"max-window", &Limits::window, [](const Problem& p) { return std::max(p.window_left, p.window_right); }},
+};
+
+bool any_sequence(const Problem& p, bool (*holds)(const Sequence&)) {
+  for (int64_t i = 0; i < (p.ragged() ? p.batch : 1); ++i) {
+    if (holds(p.sequence(i))) return true;
+  }
+  return false;
+}
+
+struct Rule {
+  const char* name;
+  bool Limits::* stated;
+  bool (*is_broken)(const Trial&);
+};
+constexpr Rule kRules[] = {
+    {"no-more-queries", &Limits::no_more_queries,
+     [](const Trial& t) {
+       return any_sequence(t.problem(), [](const Sequence& s) { return s.q_len > s.kv_len; });
+     }},
+    {"non-empty", &Limits::non_empty,
+     [](const Trial& t) {
+       return t.problem().batch == 0 ||
+              any_sequence(t.problem(), [](const Sequence& s) { return s.q_len * s.kv_len == 0; });
+     }},
+    {"positive-scale", &Limits::positive_scale,
+     [](const Trial& t) { return t.problem().softmax_scale() <= 0; }},
+    {"finite", &Limits::finite, [](const Trial& t) { return t.subject.nan.has_value(); }},
+    {"usual-logits", &Limits::usual_logits, [](const Trial& t) { return has_huge_logits(t.subject.recipe); }},
+    {"32-bit-offsets", &Limits::offsets_in_32_bits,
+     [](const Trial& t) {
+       return std::ranges::any_of(kStrided, [&](Role role) {
+         return t.problem().uses(role) && view_of(t, role).span_bytes() >= int64_t{1} << 31;
+       });
+     }},
+};
+
+Reason broken_by_requirement(const Limits& limits, const Trial& trial) {
+  for (const auto& [name, limit, size] : kCeilings) {
+    if (limits.*limit > 0 && size(trial.problem()) > limits.*limit)
+      return fmt::format("--requires {}={}", name, limits.*limit);
+  }
+  for (const auto& [name, stated, is_broken] : kRules) {
+    if (limits.*stated && is_broken(trial)) return fmt::format("--requires {}", name);
+  }
+  return std::nullopt;
+}
 
 Reason broken_by_sizes(const Abilities& a, const Problem& p) {
   if (a.max_head_dim > 0 && std::max(p.head_dim, p.v_dim) > a.max_head_dim) {
@@ -92,15 +152,29 @@ Abilities abilities_of(const AttnKernel& kernel) {
   return abilities;
 }
 
+std::string requirement_names() {
+  std::string names = "contiguous, unit-stride, align=N, multiple=N, same-length, same-heads, same-dims";
+  for (const Rule& rule : kRules) names += fmt::format(", {}", rule.name);
+  for (const Ceiling& ceiling : kCeilings) names += fmt::format(", {}=N", ceiling.name);
+  return names;
+}
+
 void add_requirement(Abilities& abilities, const std::string& item) {
-  const auto number = [&] {
+  const auto number = [&](int64_t most = 4096) {
     int64_t value = 0;
     const auto [end, error] = std::from_chars(&item[item.find('=') + 1], item.data() + item.size(), value);
-    if (error != std::errc{} || *end != '\0' || value < 1 || value > 4096) {
-      throw InputError(fmt::format("'{}' needs a whole number from 1 to 4096", item));
+    if (error != std::errc{} || *end != '\0' || value < 1 || value > most) {
+      throw InputError(fmt::format("'{}' needs a whole number from 1 to {}", item, most));
     }
     return value;
   };
+  for (const Rule& rule : kRules) {
+    if (item == rule.name) return void(abilities.limits.*rule.stated = true);
+  }
+  for (const Ceiling& ceiling : kCeilings) {
+    if (item.starts_with(fmt::format("{}=", ceiling.name)))
+      return void(abilities.limits.*ceiling.limit = number(INT32_MAX));
+  }
   if (item == "contiguous") {
     abilities.needs |= ATTN_NEEDS_CONTIGUOUS;
   } else if (item == "unit-stride") {
@@ -117,10 +191,7 @@ void add_requirement(Abilities& abilities, const std::string& item) {
   } else if (item.starts_with("multiple=")) {
     abilities.length_multiple = std::lcm(std::max<int64_t>(abilities.length_multiple, 1), number());
   } else {
-    throw InputError(
-        fmt::format("'{}' is none of contiguous, unit-stride, align=N, multiple=N, same-length, "
-                    "same-heads and same-dims",
-                    item));
+    throw InputError(fmt::format("'{}' is none of {}", item, requirement_names()));
   }
 }
 
@@ -162,6 +233,7 @@ std::vector<std::string> feature_names(uint64_t features) {
 Reason broken_limit(const Abilities& abilities, const Trial& trial) {
   if (Reason reason = broken_by_options(abilities, trial.problem())) return reason;
   if (Reason reason = broken_by_sizes(abilities, trial.problem())) return reason;
+  if (Reason reason = broken_by_requirement(abilities.limits, trial)) return reason;
   const Trial contiguous{.subject = {trial.problem()}, .natural_order = abilities.natural_order()};
   for (const Role role : kStrided) {
     if (!trial.problem().uses(role)) continue;

@@ -5,6 +5,17 @@
 
 namespace attn {
 
+/// Limits that only --requires states. A size of 0 is no limit.
+struct Limits {
+  int64_t batch = 0, heads = 0, group = 0, queries = 0, keys = 0, window = 0;
+  bool no_more_queries = false;  ///< Than keys.
+  bool non_empty = false;
+  bool positive_scale = false;
+  bool finite = false;
+  bool usual_logits = false;
+  bool offsets_in_32_bits = false;
+};
+
 /// What a kernel says that it takes, with the limits that the user added.
 struct Abilities {
   std::string summary;
@@ -18,6 +29,8 @@ struct Abilities {
   int64_t head_dim_multiple = 0;
   int64_t max_head_dim = 0;
   bool backward = false;
+  bool is_function = false;  ///< A user's Python function, which declares only what its parameters name.
+  Limits limits;
   std::vector<std::string> variants;
 
   bool has(uint64_t feature) const { return (features & feature) != 0; }
@@ -29,6 +42,8 @@ struct Abilities {
 };
 
 Abilities abilities_of(const AttnKernel& kernel);
+/// The items of --requires, as its help lists them.
+std::string requirement_names();
 /// Adds one item of --requires. Throws InputError.
 void add_requirement(Abilities& abilities, const std::string& item);
 

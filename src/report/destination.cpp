@@ -20,7 +20,7 @@ bool is_our_report(const fs::path& path) {
   std::ifstream(path).read(head.data(), std::ssize(head));
   if (head.starts_with('<')) return head.find(kReportMark) != std::string::npos;
   try {
-    read_finding_ids(path);
+    read_findings(path);
     return true;
   } catch (const InputError&) {
     return false;

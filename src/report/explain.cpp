@@ -91,6 +91,14 @@ Explanation explanation_of(Code code) {
               "a pipeline stage released while it is still being read. A period in the rows that are hit "
               "points at a warp or a tile. `attn-check sweep` measures the rate, and so shows whether a "
               "fix worked."};
+    case Code::unrepeatable:
+      return {
+          "a call failed once, and not again",
+          "The failure was seen, but the same call did not fail in a fresh process, in reruns, or after "
+          "the calls that had come before it. A timeout that does not repeat is only a warning, since a "
+          "busy machine can cause it.",
+          "A rare race, state that outlives a call, or a faulty card can each do this. `attn-check sweep` "
+          "on the case file, with many --repeats, looks for it for longer."};
     case Code::stream_order:
       return {"work is not ordered on the caller's stream",
               "The result is wrong when the inputs arrive late on a side stream, or when a recorded graph "
@@ -117,7 +125,8 @@ Explanation explanation_of(Code code) {
               "kernel cannot run."};
     case Code::hang:
       return {"the call did not finish",
-              "The kernel was still running at the timeout, and its process was ended.",
+              "The kernel was still running at the timeout, and again at three times the timeout in a fresh "
+              "process.",
               "Look for a barrier that only some threads reach, or a producer and a consumer that count "
               "tiles differently on short or empty sequences. If the call is only slow, or compiles for a "
               "long time, raise --timeout."};

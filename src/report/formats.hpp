@@ -3,7 +3,6 @@
 // The forms that a report takes. Each reads the same records, and treats every string in them as plain text.
 
 #include <filesystem>
-#include <set>
 
 #include "core/report.hpp"
 
@@ -22,6 +21,7 @@ std::string render_html(const Report& report);
 Report parse_report(const std::string& json);
 /// These two read a JSON report, and throw InputError with the path and the cause.
 Report read_report(const std::filesystem::path& path);
-std::set<std::string> read_finding_ids(const std::filesystem::path& path);
+/// The rest of the report may no longer fit them, since users delete findings from a baseline.
+std::vector<Finding> read_findings(const std::filesystem::path& path);
 
 }  // namespace attn

@@ -182,6 +182,16 @@ std::string card(const Finding& finding) {
                                                      about.advice, finding.id())));
 }
 
+std::string summary(const std::vector<Finding>& findings) {
+  std::string html;
+  for (const Finding& finding : findings) {
+    html +=
+        fmt::format("<li class=\"{0}\"><a href=\"#{1}\"><b>{0}[{2}]</b></a> {3}</li>\n", standing_of(finding),
+                    finding.id(), name_of(finding.code), escaped(summary_of(finding)));
+  }
+  return html.empty() ? "" : "<ol id=\"summary\">" + html + "</ol>\n";
+}
+
 Row row_of(const std::string& name, const Tally& tally) {
   return {name, with_commas(tally.judged), with_commas(tally.refused)};
 }
@@ -207,6 +217,7 @@ std::string coverage_tables(const Report& report) {
 
   std::vector<Note> totals;
   totals.reserve(coverage.counts.size() + coverage.values.size());
+  if (!coverage.largest.empty()) totals.push_back({"largest", largest_sizes(coverage)});
   for (const auto& [name, count] : coverage.counts) totals.push_back({name, with_commas(count)});
   for (const auto& [parameter, values] : coverage.values) {
     // Shorter first puts numbers in order.
@@ -236,7 +247,8 @@ std::string render_html(const Report& report) {
   for (const auto& [name, value] : report.environment) environment.push_back({name, value});
 
   const std::string body =
-      section("Why no pass can be claimed", list(report.inconclusive)) + section("Findings", findings) +
+      summary(report.findings) + section("Why no pass can be claimed", list(report.inconclusive)) +
+      section("Open questions", list(report.coverage.unanswered())) + section("Findings", findings) +
       section("Fixed", list(fixed)) + section("Results", definitions(report.results)) +
       section("Assumed", list(report.assumed)) + section("Coverage", coverage_tables(report)) +
       section("Environment", definitions(environment));

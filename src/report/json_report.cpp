@@ -1,5 +1,7 @@
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
+#include <algorithm>
 #include <cmath>
 #include <cstring>
 #include <fstream>
@@ -22,6 +24,18 @@ constexpr int64_t kLargestInteger = int64_t{1} << 53;  // What every JSON reader
 
 /// Fields that are left out when they hold nothing.
 enum Presence { kAlways, kIfSet };
+
+enum class Severity { error, warning };
+
+// How each enumeration is spelled, in its order.
+constexpr std::array<std::string_view, 2> spellings(Severity /*tag*/) { return {"error", "warning"}; }
+constexpr std::array<std::string_view, 3> spellings(Answer /*tag*/) { return {"open", "refused", "judged"}; }
+constexpr std::array<std::string_view, 2> spellings(Pass /*tag*/) {
+  return {name_of(Pass::forward), name_of(Pass::backward)};
+}
+constexpr std::array<std::string_view, 3> spellings(Reach /*tag*/) {
+  return {name_of(Reach::ordinary), name_of(Reach::edge), name_of(Reach::extreme)};
+}
 
 // Each record's keys are listed once, for writing and for reading.
 
@@ -52,15 +66,31 @@ void fields(auto& field, MaskPicture& mask) {
   field("recovered", mask.recovered);
 }
 
+void fields(auto& field, Size& size) {
+  field("error", size.error);
+  field("relative", size.relative);
+  field("elements", size.elements);
+  field("share", size.share);
+}
+
 void fields(auto& field, Finding& finding) {
   field.derived("id", finding.id());
   field.required("code", finding.code);
-  field.derived("severity", finding.is_error() ? "error" : "warning");
+  Severity severity = finding.is_error() ? Severity::error : Severity::warning;
+  field("severity", severity);
+  finding.lenient = is_error(finding.code) && severity == Severity::warning;
+  field("reach", finding.reach);
+  field("loud", finding.loud);
   field.required("message", finding.message);
   field("tensor", finding.tensor, kIfSet);
   field("index", finding.index);
   field("cause", finding.cause, kIfSet);
   field("key", finding.key, kIfSet);
+  if (finding.key.starts_with(kAnyTensor) && !finding.fit)
+    finding.fit = parse_cause(finding.key.substr(std::strlen(kAnyTensor)));
+  field("trigger", finding.trigger);
+  field("size", finding.size);
+  field("trial", finding.trial, kIfSet);
   field("notes", finding.notes, kIfSet);
   field("probe", finding.probe, kIfSet);
   field("case_number", finding.case_number);
@@ -90,6 +120,13 @@ void fields(auto& field, Figures& figures) {
   field("unchecked", figures.unchecked);
 }
 
+void fields(auto& field, Question& question) {
+  field.required("topic", question.topic);
+  field.required("answer", question.answer);
+  field("required", question.required);
+  field("obstacle", question.obstacle, kIfSet);
+}
+
 void fields(auto& field, Coverage& coverage) {
   field("forward", coverage.forward);
   field("backward", coverage.backward);
@@ -98,6 +135,11 @@ void fields(auto& field, Coverage& coverage) {
   field("values", coverage.values);
   field("counts", coverage.counts);
   field("tensors", coverage.tensors);
+  field("largest", coverage.largest);
+  field.derived("unanswered", coverage.unanswered());
+  field("plan", coverage.plan);
+  field("planned_cases", coverage.planned_cases);
+  field("planned_cases_run", coverage.planned_cases_run);
 }
 
 void fields(auto& field, Shard& shard) {
@@ -135,8 +177,10 @@ class Writer {
       if (std::isinf(value)) return value > 0 ? "inf" : "-inf";
       // Widened, a float would print with nine digits of noise.
       return std::strtod(fmt::format("{}", value).c_str(), nullptr);
-    } else if constexpr (std::is_same_v<T, Code> || std::is_same_v<T, Pass>) {
+    } else if constexpr (std::is_same_v<T, Code>) {
       return name_of(value);
+    } else if constexpr (std::is_enum_v<T>) {
+      return spellings(value).at(static_cast<size_t>(value));
     } else {
       Writer writer;
       fields(writer, value);
@@ -200,9 +244,11 @@ class Reader {
       const auto code = json.is_string() ? parse_code(json.get<std::string>()) : std::nullopt;
       expect(code.has_value(), key, "a finding code that this version knows");
       value = *code;
-    } else if constexpr (std::is_same_v<T, Pass>) {
-      expect(json == "forward" || json == "backward", key, "forward or backward");
-      value = json == "forward" ? Pass::forward : Pass::backward;
+    } else if constexpr (std::is_enum_v<T>) {
+      const auto names = spellings(value);
+      const auto name = std::ranges::find(names, json.is_string() ? json.get<std::string>() : "");
+      expect(name != names.end(), key, fmt::format("one of {}", fmt::join(names, ", ")).c_str());
+      value = static_cast<T>(name - names.begin());
     } else {
       expect(json.is_object(), key, "an object");
       Reader reader(json);
@@ -253,6 +299,8 @@ Json parse_checked(auto&& source) {
 Report to_report(const Json& json) {
   Report report;
   Reader::read(json, "report", report);
+  // 0.1.0 made no plan, and its verdicts stand.
+  if (!json.at("coverage").contains("plan")) report.coverage.ask({"what the report lists", Answer::judged});
   expect(!report.shard || (report.shard->index >= 0 && report.shard->index < report.shard->count), "shard",
          "an index from 0 and a count above it");
   expect(holds(json, "verdict", name_of(report.verdict())), "verdict", "what the rest of the report implies");
@@ -288,12 +336,11 @@ Report parse_report(const std::string& json) { return to_report(parse_checked(js
 
 Report read_report(const std::filesystem::path& path) { return with_report(path, to_report); }
 
-std::set<std::string> read_finding_ids(const std::filesystem::path& path) {
+std::vector<Finding> read_findings(const std::filesystem::path& path) {
   return with_report(path, [](const Json& json) {
-    expect(json.at("findings").is_array(), "findings", "a list");
-    std::set<std::string> ids;
-    for (const Json& finding : json.at("findings")) ids.insert(finding.at("id").get<std::string>());
-    return ids;
+    std::vector<Finding> findings;
+    Reader(json).required("findings", findings);
+    return findings;
   });
 }
 

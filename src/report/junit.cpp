@@ -1,5 +1,7 @@
 #include <fmt/format.h>
 
+#include <set>
+
 #include "core/text.hpp"
 #include "report/formats.hpp"
 #include "report/markup.hpp"
@@ -76,6 +78,10 @@ std::string render_junit(const Report& report) {
   for (size_t i = 0; i < report.inconclusive.size(); ++i) {
     suite.add(fmt::format("inconclusive-{}", i + 1), "error", report.inconclusive[i], report.inconclusive[i]);
   }
+  const std::vector<std::string> open = report.coverage.unanswered();
+  const bool decisive = report.verdict() == Verdict::inconclusive && report.inconclusive.empty();
+  for (size_t i = 0; i < open.size(); ++i)
+    suite.add(fmt::format("unanswered-{}", i + 1), decisive ? "error" : "skipped", open[i], open[i]);
   for (const auto& [probe, tally] : report.coverage.probes) {
     if (probes_with_findings.contains(probe)) continue;
     suite.add(probe, tally.judged > 0 ? "system-out" : "skipped", "nothing was judged",

@@ -34,6 +34,10 @@ void add(Coverage& sum, const Coverage& more) {
   add(sum.values, more.values);
   add(sum.counts, more.counts);
   sum.add(more.tensors);
+  for (const auto& [axis, size] : more.largest) sum.largest[axis] = std::max(sum.largest[axis], size);
+  for (const Question& question : more.plan) sum.ask(question);
+  sum.planned_cases = std::max(sum.planned_cases, more.planned_cases);
+  sum.planned_cases_run += more.planned_cases_run;
 }
 
 /// One run words and orders its findings by the first case that shows each.
@@ -44,7 +48,8 @@ void add(std::vector<Finding>& all, const Finding& more) {
   if (same == all.end()) return all.push_back(more);
   const int64_t occurrences = same->occurrences + more.occurrences;
   const bool accepted = same->accepted && more.accepted;
-  if (first_case(more) < first_case(*same)) *same = more;
+  const auto rank = [](const Finding& f) { return std::tuple(!f.is_error(), f.reach, first_case(f)); };
+  if (rank(more) < rank(*same)) *same = more;
   same->occurrences = occurrences;
   same->accepted = accepted;
 }
@@ -131,6 +136,7 @@ void merge_into(Report& whole, const Report& part) {
   add(whole.coverage, part.coverage);
   whole.environment.insert(part.environment.begin(), part.environment.end());
   if (part.program_exit && whole.program_exit.value_or(0) == 0) whole.program_exit = part.program_exit;
+  whole.unproven.insert(part.unproven.begin(), part.unproven.end());
   whole.strict = whole.strict || part.strict;
 }
 
@@ -144,7 +150,7 @@ Report merge_run(std::vector<NamedReport> parts) {
   for (const NamedReport& part : parts) merge_into(whole, part.report);
   std::ranges::stable_sort(whole.findings, {}, first_case);
   check_shards(whole, parts);
-  if (whole.inconclusive.empty()) whole.fixed = fixed_in_all(parts);
+  if (whole.inconclusive.empty() && whole.coverage.unanswered().empty()) whole.fixed = fixed_in_all(parts);
   // A part's summary may count what only that part did.
   if (parts.size() == 1) {
     whole.summary = parts[0].report.summary;

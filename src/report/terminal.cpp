@@ -108,11 +108,18 @@ void add_refusals(std::vector<Note>& notes, const std::map<std::string, int64_t>
 
 std::vector<Note> what_ran(const Report& report) {
   std::vector<Note> notes = report.results;
-  // An audit's figures are of its ordinary cases alone, and would seem to contradict an error in another.
-  if (report.command != "audit" || std::ranges::none_of(report.findings, &Finding::is_error)) {
+  if (report.command != "audit") {
     for (const Figures& figures : report.coverage.tensors)
       notes.push_back({figures.tensor, describe(figures)});
+  } else if (!report.coverage.tensors.empty() && std::ranges::none_of(report.findings, &Finding::is_error)) {
+    // They are of its ordinary cases alone, and would seem to contradict an error in another.
+    std::vector<std::string> shares;
+    for (const Figures& of : report.coverage.tensors)
+      shares.push_back(of.tensor + " " + multiple(of.typical));
+    notes.push_back({"errors", fmt::format("up to {} of the typical allowance", listed(shares))});
   }
+  if (report.command == "audit" && !report.coverage.largest.empty())
+    notes.push_back({"largest", largest_sizes(report.coverage)});
   std::vector<std::string> probes;
   probes.reserve(report.coverage.probes.size());
   for (const auto& [name, tally] : report.coverage.probes) {
@@ -125,6 +132,12 @@ std::vector<Note> what_ran(const Report& report) {
   for (const std::string& sentence : report.assumed) notes.push_back({"assumed", sentence});
   for (const std::string& id : report.fixed) notes.push_back({"fixed", fixed_sentence(report, id)});
   for (const std::string& reason : report.inconclusive) notes.push_back({"unknown", reason});
+  const std::vector<std::string> open = report.coverage.unanswered();
+  if (report.verdict() == Verdict::inconclusive && !report.coverage.is_cut_short()) {
+    for (const std::string& question : open) notes.push_back({"open", question});
+  } else if (!open.empty() && (report.verdict() == Verdict::fail || report.shard)) {
+    notes.push_back({"open", listed(open)});
+  }
   return notes;
 }
 
@@ -168,11 +181,14 @@ class Page {
   std::string text_;
 };
 
-void print(Page& page, const Finding& finding) {
+void print_headline(Page& page, const Finding& finding, const std::string& text) {
   const char* style = finding.is_error() ? kRed : kYellow;
   page.headline(fmt::format("{}[{}]", standing_of(finding), name_of(finding.code)),
-                finding.accepted ? kCyan : style, finding.message);
-  if (finding.accepted) return;
+                finding.accepted ? kCyan : style, text);
+}
+
+void print(Page& page, const Finding& finding) {
+  print_headline(page, finding, finding.message);
   std::vector<Note> notes = evidence_of(finding);
   if (finding.heat_map) notes.push_back({"map", draw(*finding.heat_map)});
   if (finding.mask) notes.push_back({"mask", draw(*finding.mask)});
@@ -186,7 +202,14 @@ void print(Page& page, const Finding& finding) {
 
 std::string render_terminal(const Report& report, bool colour) {
   Page page(colour);
-  for (const Finding& finding : report.findings) print(page, finding);
+  // A lone finding's headline is its own summary.
+  if (report.findings.size() > 1 || (!report.findings.empty() && report.findings[0].accepted)) {
+    for (const Finding& finding : report.findings) print_headline(page, finding, summary_of(finding));
+    page.gap();
+  }
+  for (const Finding& finding : report.findings) {
+    if (!finding.accepted) print(page, finding);
+  }
   page.table(what_ran(report), 0);
   const Verdict verdict = report.verdict();
   const char* style = verdict == Verdict::fail ? kRed : kYellow;

@@ -42,6 +42,25 @@ std::string_view standing_of(const Finding& finding) {
   return finding.is_error() ? "error" : "warning";
 }
 
+void sort_findings(std::vector<Finding>& findings) {
+  std::ranges::stable_sort(
+      findings, {}, [](const Finding& f) { return std::tuple(f.accepted, !f.is_error(), f.reach, f.loud); });
+}
+
+std::string largest_sizes(const Coverage& coverage) {
+  std::vector<std::string> sizes;
+  for (const char* axis : {"batch", "heads", "group", "q_len", "kv_len", "head_dim", "window"}) {
+    if (const auto found = coverage.largest.find(axis); found != coverage.largest.end())
+      sizes.push_back(fmt::format("{} {}", axis, with_commas(found->second)));
+  }
+  return fmt::format("{}", fmt::join(sizes, ", "));
+}
+
+std::string summary_of(const Finding& finding) {
+  return fmt::format("{} ({})", finding.message.substr(0, finding.message.find('\n')),
+                     name_of(finding.reach));
+}
+
 std::vector<Note> evidence_of(const Finding& finding) {
   std::vector<Note> notes;
   if (finding.index && !names_its_place(finding)) {
@@ -53,6 +72,11 @@ std::vector<Note> evidence_of(const Finding& finding) {
   notes.insert(notes.end(), finding.notes.begin(), conditions);
   add_if_set(notes, "cause", finding.cause);
   notes.insert(notes.end(), conditions, finding.notes.end());
+  if (finding.reach != Reach::ordinary) {
+    notes.push_back({"reach", finding.reach == Reach::edge
+                                  ? "edge: real models and engines make such calls at times"
+                                  : "extreme: such calls are legal, but no known model makes them"});
+  }
   add_if_set(notes, "seen", sighting_of(finding));
   return notes;
 }
@@ -78,6 +102,8 @@ std::string verdict_details(const Report& report) {
   if (count("accepted") > 0) found.push_back(with_commas(count("accepted")) + " accepted by the baseline");
 
   std::vector<std::string> parts;
+  if (report.coverage.is_cut_short() && report.verdict() != Verdict::fail && !report.shard)
+    parts.push_back("partial, with these open: " + listed(report.coverage.unanswered()));
   if (!found.empty()) parts.push_back(fmt::format("{}", fmt::join(found, ", ")));
   const auto tally = [](const char* pass, const Tally& of) {
     return fmt::format("{} {} judged, {} refused", pass, with_commas(of.judged), with_commas(of.refused));

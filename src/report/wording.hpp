@@ -8,6 +8,13 @@ namespace attn {
 
 /// "error", "warning" or "accepted".
 std::string_view standing_of(const Finding& finding);
+/// Accepted findings come last, and errors first. Then comes the nearer reach, and within a reach a silent
+/// wrong result before a loud failure.
+void sort_findings(std::vector<Finding>& findings);
+/// "batch 65,536, heads 128, ..."
+std::string largest_sizes(const Coverage& coverage);
+/// One line: the headline and the reach.
+std::string summary_of(const Finding& finding);
 /// What is known of the fault: where, why and how often.
 std::vector<Note> evidence_of(const Finding& finding);
 /// How to see it again.

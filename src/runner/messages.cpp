@@ -18,15 +18,17 @@ void from_json(const nlohmann::json& json, PerRole<T>& value) {
 ATTN_JSON_FIELDS(Note, label, text)
 ATTN_JSON_FIELDS(HeatMap, labels, rows_per_cell, rows, ratios)
 ATTN_JSON_FIELDS(MaskPicture, label, first_row, first_key, expected, recovered)
-ATTN_JSON_FIELDS(Size, error, elements, share)
+ATTN_JSON_FIELDS(Size, error, relative, elements, share)
 ATTN_JSON_FIELDS(Finding, code, message, tensor, index, fit, cause, key, notes, pass, size, lenient, heat_map,
                  mask)
 ATTN_JSON_FIELDS(Figures, tensor, typical, worst, allowance, elements, unchecked)
 ATTN_JSON_FIELDS(RerunCounts, runs, wrong, differing, seconds, kernel_seconds)
-ATTN_JSON_FIELDS(Observation, outcome, reason, backward_refused, blunt, fatal, finding, flags, step, obstacle,
-                 remarks, figures, hashes, reruns, kernel_seconds, compile_seconds)
+ATTN_JSON_FIELDS(Observation, outcome, reason, backward_refused, has_no_backward, blunt, fatal, finding,
+                 flags, step, obstacle, remarks, figures, hashes, reruns, kernel_seconds, compile_seconds)
+ATTN_JSON_FIELDS(Limits, batch, heads, group, queries, keys, window, no_more_queries, non_empty,
+                 positive_scale, finite, usual_logits, offsets_in_32_bits)
 ATTN_JSON_FIELDS(Abilities, summary, devices, dtypes, features, needs, alignment, length_multiple,
-                 head_dim_multiple, max_head_dim, backward)
+                 head_dim_multiple, max_head_dim, backward, limits)
 ATTN_JSON_FIELDS(KernelOptions, kernel, device, layout, call, args, requirements, sanitizer_log)
 ATTN_JSON_FIELDS(Loaded, abilities, device, device_description, free_memory, versions)
 ATTN_JSON_FIELDS(DumpRequest, folder, stem, most_bytes, kernel, note, environment, script)

@@ -8,12 +8,14 @@
 
 #include "core/error.hpp"
 #include "core/stopwatch.hpp"
+#include "plugin/loader.hpp"
 
 namespace attn {
 namespace {
 
 constexpr double kNever = std::numeric_limits<double>::infinity();
 constexpr double kUsualStart = 1;
+constexpr double kGenerous = 3;  ///< Times the usual timeout.
 constexpr size_t kLongestHistory = 256;
 /// Far more than a kernel needs for the few elements of a far trial.
 constexpr int64_t kFilledSpan = int64_t{256} << 20;
@@ -22,25 +24,37 @@ bool is_far(const Trial& trial) {
   return std::ranges::any_of(trial.placements.items, [](const Placement& at) { return at.far_axis >= 0; });
 }
 
+/// The allocators of frameworks, drivers and the system say so only in words.
+bool says_out_of_memory(const std::string& reason) {
+  return std::ranges::any_of(std::array{"memory", "Memory", "ALLOC_FAILED", "bad_alloc"},
+                             [&](const char* mark) { return reason.find(mark) != std::string::npos; });
+}
+
 Observation hang_in(Pass pass, double timeout) {
   return {.fatal = true,
-          .finding = Finding{
-              .code = Code::hang,
-              .message = fmt::format("the {} pass does not end within {:.3g} s", name_of(pass), timeout),
-              .pass = pass}};
+          .finding = Finding{.code = Code::hang,
+                             .message = fmt::format("the {} pass does not end within {:.3g} s", name_of(pass),
+                                                    timeout),
+                             .pass = pass},
+          .timeout = timeout};
+}
+
+/// A kernel may change the worker's current folder.
+Trial with_absolute_paths(Trial trial) {
+  if (trial.subject.source) {
+    for (std::string& file : trial.subject.source->files) file = std::filesystem::absolute(file);
+  }
+  for (Trial& earlier : trial.earlier) earlier = with_absolute_paths(earlier);
+  return trial;
 }
 
 }  // namespace
-
-double work_of(const Problem& p) {
-  return static_cast<double>(p.batch * p.heads) * static_cast<double>(p.q_len * p.kv_len) *
-         static_cast<double>(p.head_dim + p.v_dim) * (p.backward ? 3.5 : 1);
-}
 
 Supervisor::Supervisor(const KernelOptions& options, const std::string& python, std::optional<double> timeout)
     : pool_(options, python), timeout_(timeout) {
   worker();
   abilities_ = loaded_.abilities;
+  abilities_.is_function = needs_python(options.kernel) && !options.kernel.starts_with("torch:");
 }
 
 Supervisor::~Supervisor() {
@@ -72,7 +86,7 @@ Observation Supervisor::run(const Trial& trial) {
   const Stopwatch watch;
   if (bytes_of(trial) > 1 << 30) pool_.settle();
   const bool fresh = !worker_used_ || !worker_;
-  worker().channel.send(Message::run, encode(trial));
+  worker().channel.send(Message::run, encode(with_absolute_paths(trial)));
   // The host imports slow modules before it forks the second worker, and a user's module may compile.
   if (fresh) compile_seconds_ += std::max(watch.seconds() - kUsualStart, 0.0);
   if (!std::exchange(worker_used_, true)) history_.clear();
@@ -85,7 +99,12 @@ Observation Supervisor::run(const Trial& trial) {
                 1e3 * observation.compile_seconds, fresh ? "new" : "same", trial.probe,
                 describe(trial.problem()),
                 observation.finding ? observation.finding->message : observation.reason);
+  observation.out_of_memory =
+      observation.outcome == Outcome::undecided && says_out_of_memory(observation.reason);
   compile_seconds_ += observation.compile_seconds;
+  if (work_of(trial.problem()) < 1e8 && observation.outcome == Outcome::called)
+    recent_seconds_ =
+        std::max(0.9 * recent_seconds_, observation.kernel_seconds - observation.compile_seconds);
   if (observation.fatal) restart();
   return observation;
 }
@@ -94,13 +113,16 @@ double Supervisor::timeout_for(const Trial& trial) const {
   // Time enough for a plain loop on one core, or for one thread to a row on a GPU.
   const double for_the_work = work_of(trial.problem()) / (on_gpu() ? 2e10 : 5e7);
   const double usual = timeout_.value_or(10 + for_the_work);
-  return timeout_limit_ ? std::min(usual, *timeout_limit_ + for_the_work) : usual;
+  if (patience_ == Patience::generous) return kGenerous * usual;
+  return patience_ == Patience::brief ? std::min(usual, 1 + 10 * recent_seconds_ + for_the_work) : usual;
 }
 
 Observation Supervisor::await(const Trial& trial) {
   const double timeout = timeout_for(trial);
   // On a GPU the driver may compile a module inside the first launch, which it does not tell us.
-  const double until_launched = on_gpu() && !timeout_ && !timeout_limit_ ? 6 * timeout : timeout;
+  const double until_launched = on_gpu() && !timeout_ && patience_ != Patience::brief
+                                    ? timeout * (patience_ == Patience::usual ? 6 : 3)
+                                    : timeout;
   const bool far = !on_gpu() && is_far(trial);
   const int64_t resident = far ? resident_bytes(worker().id) : 0;
   std::optional<Pass> pass;
@@ -164,9 +186,17 @@ Observation Supervisor::lose_worker(std::optional<Pass> pass) {
 }
 
 Dump Supervisor::dump(const Trial& trial, const DumpRequest& request) {
-  worker().channel.send(Message::dump, encode(DumpOrder{trial, request}));
+  DumpOrder order{with_absolute_paths(trial), request};
+  order.request.folder = std::filesystem::absolute(request.folder);
+  worker().channel.send(Message::dump, encode(order));
   const Channel::Received answer = worker().channel.receive();
-  if (answer.kind == Message::answer) return decode<Dump>(answer.body);
+  if (answer.kind == Message::answer) {
+    auto dump = decode<Dump>(answer.body);
+    for (std::string* path : {&dump.case_file, &dump.script}) {
+      if (!path->empty()) *path = request.folder / std::filesystem::path(*path).filename();
+    }
+    return dump;
+  }
   if (answer.kind == Message::input_error) throw InputError(answer.body);
   worker_used_ = true;
   restart();

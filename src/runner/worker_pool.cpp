@@ -14,7 +14,9 @@ WorkerPool::WorkerPool(KernelOptions options, const std::string& python) : optio
   auto [ours, theirs] = Channel::make_pair();
   control_ = std::move(ours);
   Command command{.words = {own_program(), kHostCommand},
-                  .descriptors = {{STDOUT_FILENO, STDERR_FILENO}, {3, theirs.descriptor()}},
+                  .descriptors = {{STDOUT_FILENO, relay_.inlet()},
+                                  {STDERR_FILENO, relay_.inlet()},
+                                  {3, theirs.descriptor()}},
                   .own_group = true};
   if (needs_python(options_.kernel))
     command.words = {python_interpreter(python), package_folder() / "_host.py"};

@@ -4,6 +4,7 @@
 
 #include "runner/channel.hpp"
 #include "runner/messages.hpp"
+#include "runner/output_relay.hpp"
 #include "runner/process.hpp"
 
 namespace attn {
@@ -36,6 +37,7 @@ class WorkerPool {
   int ask(Message kind, const std::string& body = {}, const Channel* enclosed = nullptr) const;
 
   KernelOptions options_;
+  OutputRelay relay_;
   Channel control_;
   std::optional<Process> host_;
   std::deque<Worker> spares_;  ///< Loading the kernel meanwhile.

@@ -1,10 +1,9 @@
 find_package(EXPAT REQUIRED)
 
-attn_layer(sanitizer
+attn_layer(sanitizer COLD
   SOURCES addresses.cpp faults.cpp records.cpp session.cpp tool_run.cpp
   USES attn_core
   PRIVATE attn_runner EXPAT::EXPAT)
-target_compile_options(attn_sanitizer PRIVATE -O1)
 
 # Preloaded into users' programs. It is C, so that it cannot bring in a libstdc++ older than theirs.
 add_library(attn_witness MODULE witness.c)

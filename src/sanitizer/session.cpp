@@ -123,6 +123,7 @@ Outcome Session::run(const std::string& tool, const std::vector<std::string>& pr
     gap = error.what();
   }
   if (!gap.empty()) report.doubt(fmt::format("{}: {}", tool, gap));
+  report.coverage.ask({tool, gap.empty() ? Answer::judged : Answer::open});
   report.coverage.probes[tool].judged += gap.empty() ? 1 : 0;
   return outcome;
 }
@@ -134,6 +135,7 @@ void add_saved_report(const fs::path& xml, Report& report) {
                     "--print-limit 0",
                     xml.string(), kSanitizersOwnLimit));
   }
+  report.coverage.ask({"the records in " + xml.string(), Answer::judged});
   report.assume("the programs ran to their end and launched kernels, which a saved report does not show");
 }
 

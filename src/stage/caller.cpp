@@ -142,7 +142,7 @@ Observation Caller::call(const Trial& trial, const CallOptions& options) {
     run_pass(Pass::forward, trial, options, observation);
     if (!trial.problem().backward || options.forward_only || !observation.passed()) return;
     if (abilities_.backward) return run_pass(Pass::backward, trial, options, observation);
-    observation.backward_refused = true;
+    observation.backward_refused = observation.has_no_backward = true;
     observation.reason = "the kernel has no backward pass";
   };
   if (trial.launch == Launch::plain) {

@@ -1,14 +1,14 @@
-#include "commands/survey.hpp"
+#include "explore/survey.hpp"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
 #include <algorithm>
 
-#include "commands/conventions.hpp"
-#include "commands/generate.hpp"
 #include "core/text.hpp"
-#include "plugin/loader.hpp"
+#include "explore/conventions.hpp"
+#include "explore/generate.hpp"
+#include "explore/questions.hpp"
 
 namespace attn {
 namespace {
@@ -18,6 +18,9 @@ constexpr std::array kDtypes{DType::bf16, DType::f16, DType::f32, DType::e4m3};
 constexpr std::array<int64_t, 18> kHeadDims{64,  128, 32, 80, 256, 96, 16, 40, 192,
                                             160, 112, 72, 48, 24,  8,  20, 7,  512};
 constexpr std::array<int64_t, 4> kPageSizes{16, 256, 64, 1};
+/// A kernel compiles if so many calls of the survey each take so long to.
+constexpr int kCompilingCalls = 4;
+constexpr double kCompilingSeconds = 1.5;
 
 /// Gives the problem the tables that the kernel cannot do without.
 Problem packed_as_needed(Problem problem, const Abilities& abilities, int64_t page_size) {
@@ -26,7 +29,7 @@ Problem packed_as_needed(Problem problem, const Abilities& abilities, int64_t pa
       .keys = abilities.requires_that(ATTN_NEEDS_VARLEN) && !abilities.requires_that(ATTN_NEEDS_PAGED),
       .page_size = abilities.requires_that(ATTN_NEEDS_PAGED) ? page_size : 0};
   Random random(0);
-  if (packing.queries || packing.page_size > 0) pack(problem, packing, abilities, random);
+  pack(problem, packing, abilities, random);
   return problem;
 }
 
@@ -59,9 +62,8 @@ std::vector<Problem> plain_candidates(const Pins& pins, const Abilities& abiliti
 
 class Surveyor {
  public:
-  Surveyor(Session& session, Space& space,
-           const std::function<void(const Trial&, const Observation&)>& failed)
-      : session_(session), space_(space), failed_(failed) {}
+  Surveyor(Space& space, const SurveyCall& call, Coverage& coverage)
+      : space_(space), call_(call), coverage_(coverage) {}
 
   /// Whether the kernel takes the plain problem with this change. A failure is no refusal.
   bool takes(const std::function<void(Problem&)>& change) {
@@ -71,27 +73,29 @@ class Surveyor {
     problem.page_size = 0;
     change(problem);
     if (!problem.ragged()) problem = packed_as_needed(problem, space_.abilities, page_size);
-    if (!space_.pins.allow(problem)) return false;
-    Trial trial{.subject = {problem}, .natural_order = space_.abilities.natural_order(), .judged = false};
-    const Observation observation = session_.supervisor.run(trial);
-    trial.judged = true;
-    if (observation.failed()) failed_(trial, observation);
-    if (observation.outcome == Outcome::undecided && session_.report.inconclusive.empty())
-      session_.report.doubt(observation.reason);
-    return observation.outcome == Outcome::called && !observation.backward_refused;
+    const Trial trial{
+        .subject = {problem}, .natural_order = space_.abilities.natural_order(), .judged = false};
+    if (!space_.admits(trial)) return false;
+    const Observation observation = call_(trial);
+    slow_calls_ += observation.compile_seconds > kCompilingSeconds ? 1 : 0;
+    space_.compiles = slow_calls_ >= kCompilingCalls;
+    const bool taken = observation.outcome == Outcome::called && !observation.backward_refused;
+    if (!taken) answer_by_refusal(trial, space_.plain, observation, coverage_);
+    return taken;
   }
 
-  void survey_sizes(double compile_seconds) {
+  void survey_sizes() {
     const Problem& plain = space_.plain;
     for (const DType dtype : kDtypes) {
       if (dtype == plain.dtype || takes([&](Problem& p) { p.dtype = dtype; })) space_.dtypes.push_back(dtype);
     }
     const std::vector<int64_t> asked = space_.pins.head_dims;
     for (const int64_t size : asked.empty() ? std::vector(kHeadDims.begin(), kHeadDims.end()) : asked) {
-      if (space_.head_dims.size() >= 2 && session_.supervisor.compile_seconds() > compile_seconds) break;
+      if (space_.compiles && asked.empty() && space_.head_dims.size() >= 2) break;
       if (takes([&](Problem& p) { p.head_dim = p.v_dim = size; })) space_.head_dims.push_back(size);
     }
     for (const auto& pair : {std::array<int64_t, 2>{192, 128}, {576, 512}, {64, 32}, {32, 64}}) {
+      if (space_.compiles && !space_.dim_pairs.empty()) break;
       if (takes([&](Problem& p) { p.head_dim = pair[0], p.v_dim = pair[1]; }))
         space_.dim_pairs.push_back(pair);
     }
@@ -156,10 +160,31 @@ class Surveyor {
     abilities.backward = abilities.backward && modelled && takes([](Problem& p) { p.backward = true; });
   }
 
+  /// A kernel may refuse a combination of things that it takes one by one.
+  void find_usual() {
+    const Abilities& abilities = space_.abilities;
+    space_.usual = space_.plain;
+    for (int features = 3; features >= 0; --features) {
+      Problem p = space_.plain;
+      p.kv_len = length_from(space_.gpu ? 225 : 97, abilities);
+      if (space_.longest_q == 0) p.q_len = p.kv_len;
+      p.backward = features >= 1 && abilities.backward;
+      p.causal = p.causal || (features >= 2 && abilities.has(ATTN_CAUSAL));
+      if (features >= 3 && abilities.has(ATTN_GROUPED_HEADS))
+        p.kv_heads = p.heads % 2 == 0 ? p.heads / 2 : p.heads;
+      Random random(0);
+      complete(p, packing_of(space_.plain), space_, random);
+      if (!takes([&](Problem& changed) { changed = p; })) continue;
+      space_.usual = p;
+      return;
+    }
+  }
+
  private:
-  Session& session_;
   Space& space_;
-  const std::function<void(const Trial&, const Observation&)>& failed_;
+  const SurveyCall& call_;
+  Coverage& coverage_;
+  int slow_calls_ = 0;
 };
 
 void report_space(const Space& space, const Abilities& declared, Report& report) {
@@ -186,45 +211,50 @@ void report_space(const Space& space, const Abilities& declared, Report& report)
 
 }  // namespace
 
-std::optional<Problem> find_plain_problem(Session& session, const Pins& pins) {
+std::optional<Problem> find_plain_problem(Runner& runner, const Pins& pins, const SurveyCall& call,
+                                          Report& report) {
   std::optional<Observation> first_no;
-  for (Problem problem : plain_candidates(pins, session.supervisor.abilities())) {
+  std::optional<Problem> first_raising;
+  for (Problem problem : plain_candidates(pins, runner.abilities())) {
     validate(problem);
-    declare_built_in(session, problem);
-    const Abilities& abilities = session.supervisor.abilities();
+    Report unused;
+    declare_built_in(runner, problem, unused);
+    const Abilities& abilities = runner.abilities();
     if (!pins.align && abilities.has(ATTN_TOP_LEFT) && !abilities.has(ATTN_BOTTOM_RIGHT))
       problem.align = Align::top_left;
-    const Observation observation = session.supervisor.run(
-        {.subject = {problem}, .natural_order = abilities.natural_order(), .judged = false});
-    if (observation.outcome == Outcome::called) {
-      session.report.coverage.forward.refused = 0;
+    const Observation observation =
+        call({.subject = {problem}, .natural_order = abilities.natural_order(), .judged = false});
+    const bool raises = observation.finding && observation.finding->code == Code::exception;
+    if (observation.outcome == Outcome::called && !raises) {
+      declare_built_in(runner, problem, report);
       return problem;
     }
+    if (raises && !first_raising) first_raising = problem;
     if (!first_no || (first_no->outcome == Outcome::skipped && observation.outcome != Outcome::skipped))
       first_no = observation;
-    session.report.coverage.forward.refused += observation.outcome == Outcome::refused ? 1 : 0;
+  }
+  if (first_raising) {
+    declare_built_in(runner, *first_raising, report);
+    return first_raising;
   }
   const std::string& reason = first_no.value().reason;
-  if (session.no_refusals && first_no->outcome == Outcome::refused) {
-    session.report.add({.code = Code::refused, .message = "the kernel refuses an ordinary case: " + reason});
-  }
-  session.report.doubt(first_no->outcome == Outcome::undecided
-                           ? reason
-                           : "the kernel takes none of the plain cases: " + reason);
+  report.doubt(first_no->outcome == Outcome::undecided
+                   ? reason
+                   : "the kernel takes none of the plain cases: " + reason);
   return std::nullopt;
 }
 
-Space survey(Session& session, const Pins& pins, const Problem& plain, double compile_seconds,
-             const std::function<void(const Trial&, const Observation&)>& failed) {
+Space survey(Runner& runner, const Pins& pins, const Problem& plain, const SurveyCall& call, Report& report) {
   Space space{.pins = pins,
-              .abilities = session.supervisor.abilities(),
-              .gpu = session.supervisor.on_gpu(),
+              .declared = runner.abilities(),
+              .abilities = runner.abilities(),
+              .gpu = runner.on_gpu(),
+              .free_memory = runner.free_memory(),
               .plain = plain};
-  const Abilities declared = space.abilities;
-  Surveyor surveyor(session, space, failed);
+  Surveyor surveyor(space, call, report.coverage);
   surveyor.survey_lengths();
   surveyor.survey_options();
-  surveyor.survey_sizes(compile_seconds);
+  surveyor.survey_sizes();
 
   // Whatever of these moves the diagonal shows its alignment.
   Problem uneven = plain;
@@ -233,10 +263,15 @@ Space survey(Session& session, const Pins& pins, const Problem& plain, double co
   uneven.alibi = !uneven.causal && !uneven.windowed() && space.abilities.has(ATTN_ALIBI);
   if (uneven.q_len == uneven.kv_len) uneven.kv_len *= 2;
   if (uneven.ragged()) uneven = packed_as_needed(uneven, space.abilities, plain.page_size);
-  follow_conventions(session, pins.flags(), uneven);
+  if (!follow_conventions(runner, pins.flags(), uneven, report)) {
+    call({.subject = {uneven}, .natural_order = space.abilities.natural_order()});
+    space.alignment_unknown = true;
+  }
   space.plain.align = uneven.align;
-  space.abilities.features |= session.supervisor.abilities().features & (ATTN_TOP_LEFT | ATTN_BOTTOM_RIGHT);
-  report_space(space, declared, session.report);
+  space.declared = runner.abilities();
+  space.abilities.features |= space.declared.features & (ATTN_TOP_LEFT | ATTN_BOTTOM_RIGHT);
+  surveyor.find_usual();
+  report_space(space, space.declared, report);
   return space;
 }
 

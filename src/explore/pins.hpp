@@ -19,6 +19,8 @@ struct Pins {
   bool allow(const Problem& problem) const;
   /// Gives each pinned parameter one of its values, chosen by the seed.
   void apply_to(Problem& problem, uint64_t seed) const;
+  /// Pins with one value in each list, which between them have every value.
+  std::vector<Pins> one_value_each() const;
   /// Whether any size or dtype is pinned.
   bool has_sizes() const;
 };

@@ -1,4 +1,4 @@
-#include "commands/pins.hpp"
+#include "explore/pins.hpp"
 
 #include <algorithm>
 
@@ -22,6 +22,22 @@ std::optional<T> first_of(const std::vector<T>& values) {
 ProblemFlags Pins::flags() const {
   return {causal,   align,     first_of(windows), first_of(scales), first_of(softcaps), first_of(dropouts),
           backward, lse_base_2};
+}
+
+std::vector<Pins> Pins::one_value_each() const {
+  std::vector<Pins> all;
+  for (size_t turn = 0;; ++turn) {
+    Pins pins = *this;
+    bool has_new = turn == 0;
+    const auto narrow = [&](auto&... lists) {
+      ((has_new = has_new || turn < lists.size()), ...);
+      ((lists = lists.empty() ? lists : std::vector{lists[turn % lists.size()]}), ...);
+    };
+    narrow(pins.shapes, pins.kv_lens, pins.kv_heads, pins.head_dims, pins.v_dims, pins.dtypes, pins.windows,
+           pins.scales, pins.softcaps, pins.dropouts);
+    if (!has_new) return all;
+    all.push_back(std::move(pins));
+  }
 }
 
 bool Pins::has_sizes() const {

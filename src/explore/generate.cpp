@@ -1,7 +1,6 @@
-#include "commands/generate.hpp"
+#include "explore/generate.hpp"
 
 #include <algorithm>
-#include <numeric>
 
 namespace attn {
 namespace {
@@ -89,8 +88,7 @@ void draw_options(Problem& p, const Space& space, const Probe& probe, Random& ra
   if (p.bias && !space.always_causal && random.percent(70)) p.causal = false;
   p.alibi = on(ATTN_ALIBI, 8);
   p.sinks = on(ATTN_SINKS, 8);
-  // Extreme values cost a backward pass its recomputed probabilities, which the forward pass cannot show.
-  p.backward = abilities.backward && random.percent(probe.name == std::string_view("values") ? 85 : 60);
+  p.backward = abilities.backward && random.percent(65);
 }
 
 Packing draw_packing(const Space& space, const Probe& probe, Random& random) {
@@ -107,8 +105,7 @@ Packing draw_packing(const Space& space, const Probe& probe, Random& random) {
   }
   if (on(ATTN_VARLEN, ATTN_NEEDS_VARLEN, probe.at_edges ? 35 : 14)) {
     // Engines pad the tokens to a fixed number. That is no ordinary call, though.
-    const bool spare =
-        probe.name != std::string_view("reference") && random.percent(probe.at_edges ? 80 : 40);
+    const bool spare = probe.name != kReferenceProbe && random.percent(probe.at_edges ? 80 : 40);
     return {.queries = true, .keys = true, .spare_rows = spare ? random.pick({1, 2, 70}) : 0};
   }
   return {.used_keys = on(ATTN_SEQUSED, 0, 4)};
@@ -140,35 +137,26 @@ void fit_work(Problem& p, double most_work, const Abilities& abilities) {
 
 }  // namespace
 
-void pack(Problem& p, const Packing& packing, const Abilities& abilities, Random& random) {
-  const bool same_lengths = p.q_len == p.kv_len;
-  const int64_t full = random.between(0, std::max<int64_t>(p.batch - 1, 0));
-  const auto shorter = [&](int64_t length) {
-    return length == 0 ? 0 : std::min(length_from(random.between(1, length), abilities), length);
-  };
-  p.cu_seqlens_q.assign(packing.queries ? 1 : 0, 0);
-  p.cu_seqlens_k.assign(packing.keys ? 1 : 0, 0);
-  p.seqused_k.clear();
-  for (int64_t i = 0; i < p.batch; ++i) {
-    const auto kv_len = static_cast<int32_t>(i == full ? p.kv_len : shorter(p.kv_len));
-    const auto q_len = static_cast<int32_t>(same_lengths ? kv_len : (i == full ? p.q_len : shorter(p.q_len)));
-    if (packing.queries) p.cu_seqlens_q.push_back(p.cu_seqlens_q.back() + q_len);
-    if (packing.keys) p.cu_seqlens_k.push_back(p.cu_seqlens_k.back() + kv_len);
-    if (packing.used_keys || packing.page_size > 0) p.seqused_k.push_back(kv_len);
-  }
-  p.q_tokens = packing.queries ? p.cu_seqlens_q.back() + packing.spare_rows : 0;
-  p.kv_tokens = packing.keys ? p.cu_seqlens_k.back() + packing.spare_rows : 0;
-  p.page_size = packing.page_size;
-  p.block_table.clear();
-  p.pages = 0;
-  if (packing.page_size == 0) return;
-  // Unused entries name pages too, which no sequence uses.
-  const int64_t entries = p.batch * ceil_div(p.kv_len, p.page_size);
-  p.pages = entries + 2;
-  p.block_table.resize(p.pages);
-  std::iota(p.block_table.begin(), p.block_table.end(), 0);
-  random.shuffle(p.block_table);
-  p.block_table.resize(entries);
+void complete(Problem& p, const Packing& packing, const Space& space, Random& random) {
+  const DType drawn = p.dtype;
+  space.pins.apply_to(p, random.next());
+  if (p.bias == drawn) p.bias = p.dtype_of(Role::out);
+  if (!space.pins.kv_lens.empty() && space.pins.shapes.empty() &&
+      space.abilities.requires_that(ATTN_NEEDS_SAME_LENGTH))
+    p.q_len = p.kv_len;
+  if (packing.ragged()) p.bias.reset();
+  pack(p, packing, space.abilities, random);
+  p.backward = p.backward && !p.paged() && p.dtype != DType::e4m3;
+}
+
+Trial trial_for(const Problem& problem, const Probe& probe, const Space& space, uint64_t seed) {
+  const MaskPattern mask = problem.bias == DType::boolean ? MaskPattern::random : MaskPattern::none;
+  Trial trial{.subject = {problem, {.seed = seed, .mask = mask}},
+              .probe = probe.name,
+              .natural_order = space.abilities.natural_order(),
+              .mask_reading = MaskReading::on_mismatch};
+  trial.problem().dropout_seed = mix(seed) >> 2;
+  return trial;
 }
 
 Trial draw_case(const Space& space, const Probe& probe, double most_work, Random& random) {
@@ -184,30 +172,16 @@ Trial draw_case(const Space& space, const Probe& probe, double most_work, Random
   }
   if (packing.queries || packing.used_keys) p.batch += 1;
   fit_work(p, most_work, space.abilities);
-  const DType drawn = p.dtype;
-  space.pins.apply_to(p, random.next());
-  if (p.bias == drawn) p.bias = p.dtype_of(Role::out);
-  if (!space.pins.kv_lens.empty() && space.pins.shapes.empty() &&
-      space.abilities.requires_that(ATTN_NEEDS_SAME_LENGTH))
-    p.q_len = p.kv_len;
-  if (packing.queries || packing.used_keys || packing.page_size > 0) {
-    p.bias.reset();
-    pack(p, packing, space.abilities, random);
-  }
-  p.backward = p.backward && !p.paged() && p.dtype != DType::e4m3;
-  p.dropout_seed = random.next() >> 2;
+  complete(p, packing, space, random);
 
-  Recipe recipe{.seed = random.next(),
-                .mask = p.bias == DType::boolean ? MaskPattern::random : MaskPattern::none};
+  Trial trial = trial_for(p, probe, space, random.next());
+  Recipe& recipe = trial.subject.recipe;
   // Some faults need two causes at once.
-  if (probe.name != std::string_view("reference") && random.percent(10)) {
+  if (probe.name != kReferenceProbe && random.percent(10)) {
     recipe.family = random.pick({Family::shifted_logits, Family::large_logits});
     recipe.level = recipe.family == Family::shifted_logits ? -120 : 16;
   }
-  return {.subject = {p, recipe},
-          .probe = probe.name,
-          .natural_order = space.abilities.natural_order(),
-          .mask_reading = MaskReading::on_mismatch};
+  return trial;
 }
 
 }  // namespace attn

@@ -1,0 +1,97 @@
+#include "explore/conventions.hpp"
+
+#include <fmt/format.h>
+
+#include "core/text.hpp"
+#include "probes/probe.hpp"
+
+namespace attn {
+namespace {
+
+constexpr uint64_t kAlignments = ATTN_TOP_LEFT | ATTN_BOTTOM_RIGHT;
+
+struct Alignment {
+  Align nearer;
+  bool fits;
+};
+
+/// A fault may spare another dtype or a smaller case, which then shows the convention.
+std::vector<Trial> telling_trials(const Problem& like, const Abilities& abilities) {
+  Trial first = cut_down({.subject = {like}, .natural_order = abilities.natural_order()}, 512, abilities);
+  first.problem().backward = false;
+  Variations variations(first);
+  variations.add();
+  for (const DType dtype : {DType::f32, DType::f16, DType::bf16}) {
+    if (dtype != like.dtype && !like.bias) variations.add().problem().dtype = dtype;
+  }
+  if (!like.ragged()) {
+    Problem& tiny = variations.add().problem();
+    tiny.batch = tiny.heads = tiny.kv_heads = 1;
+    tiny.q_len = length_from(2, abilities);
+    tiny.kv_len = 4 * tiny.q_len;
+  }
+  return std::move(variations).in_order();
+}
+
+/// Nothing, if the kernel takes no call in which the two differ.
+std::optional<Alignment> find_alignment(Runner& runner, const Problem& like) {
+  if (!like.alignment_matters()) return std::nullopt;
+  std::optional<Alignment> found;
+  for (Trial& trial : telling_trials(like, runner.abilities())) {
+    std::array<double, 2> excess{};
+    for (const Align align : {Align::bottom_right, Align::top_left}) {
+      trial.problem().align = align;
+      const Observation observation = runner.run(trial);
+      if (observation.outcome != Outcome::called || observation.figures.empty()) break;
+      if (observation.passed() && !observation.blunt) return Alignment{align, true};
+      excess[static_cast<int>(align)] = observation.figures[0].typical;
+    }
+    if (found) continue;
+    if (excess[0] == 0) return std::nullopt;
+    found = {excess[static_cast<int>(Align::top_left)] < excess[static_cast<int>(Align::bottom_right)]
+                 ? Align::top_left
+                 : Align::bottom_right};
+  }
+  return found;
+}
+
+}  // namespace
+
+void declare_built_in(Runner& runner, const Problem& problem, Report& report) {
+  Abilities& abilities = runner.abilities();
+  abilities.built_in = 0;
+  if (!abilities.is_function) return;
+  abilities.built_in = features_of(problem) & ~abilities.features &
+                       (ATTN_CAUSAL | ATTN_WINDOW | ATTN_SCALE | ATTN_SOFTCAP | ATTN_DROPOUT);
+  if (abilities.built_in == 0) return;
+  report.assume(fmt::format("the function has no parameter for {}, and is taken to have that built in",
+                            listed(feature_names(abilities.built_in))));
+}
+
+bool follow_conventions(Runner& runner, const ProblemFlags& stated, Problem& problem, Report& report) {
+  Abilities& abilities = runner.abilities();
+  problem.lse_base_2 = stated.lse_base_2.value_or(abilities.has(ATTN_LSE_BASE_2));
+  if (stated.align) {
+    problem.align = *stated.align;
+    return true;
+  }
+  if (!abilities.has(kAlignments)) {
+    const std::optional<Alignment> found = find_alignment(runner, problem);
+    if (!found) return true;
+    problem.align = found->nearer;
+    if (!found->fits) {
+      report.assume("the kernel fits neither alignment of the diagonal; --align states it");
+      return false;
+    }
+    abilities.features |= problem.align == Align::top_left ? ATTN_TOP_LEFT : ATTN_BOTTOM_RIGHT;
+    report.assume(
+        fmt::format("the kernel was seen to align the diagonal {}, and is held to that; --align states it",
+                    problem.align == Align::top_left ? "top-left" : "bottom-right"));
+  }
+  if ((abilities.features & kAlignments) != kAlignments) {
+    problem.align = abilities.has(ATTN_TOP_LEFT) ? Align::top_left : Align::bottom_right;
+  }
+  return true;
+}
+
+}  // namespace attn

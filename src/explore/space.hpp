@@ -1,0 +1,35 @@
+#pragma once
+
+#include "explore/pins.hpp"
+#include "probes/probe.hpp"
+
+namespace attn {
+
+/// The problems that an audit draws from.
+struct Space {
+  Pins pins;
+  Abilities declared;
+  Abilities abilities;  ///< Without what the kernel refused.
+  bool gpu = false;
+  int64_t free_memory = 0;
+  bool compiles = false;  ///< A new shape costs it seconds.
+  Problem plain;          ///< One that it takes.
+  Problem usual;          ///< Likewise, with as much as it takes of tails, causality, groups and gradients.
+  std::vector<DType> dtypes;
+  std::vector<int64_t> head_dims;
+  std::vector<std::array<int64_t, 2>> dim_pairs;  ///< Where Q and V differ.
+  std::vector<int64_t> page_sizes;
+  bool decodes = false;   ///< It takes one query against many keys, whatever its multiple of lengths.
+  int64_t longest_q = 0;  ///< If not 0, it takes only short queries.
+  bool always_causal = false;
+  bool packs_queries_for_pages = false;  ///< With a paged cache, it takes variable-length queries too.
+  bool alignment_unknown = false;        ///< It fits neither, so no result is judged by one.
+
+  /// Whether the trial lies within the pins and the declared limits.
+  bool admits(const Trial& trial) const {
+    return pins.allow(trial.problem()) && !broken_limit(declared, trial) &&
+           !(alignment_unknown && trial.problem().alignment_matters());
+  }
+};
+
+}  // namespace attn

@@ -1,0 +1,298 @@
+#include "triage/casebook.hpp"
+
+#include <algorithm>
+
+#include "core/error.hpp"
+#include "triage/folding.hpp"
+#include "triage/steps.hpp"
+
+namespace attn {
+namespace {
+
+uint32_t bit_of(DType dtype) { return 1U << static_cast<int>(dtype); }
+
+/// What must go from a trial for the known fault to go from it.
+std::vector<Trait> trigger_of(const Failure& known) {
+  std::vector<Trait> traits = known.needs;
+  std::erase(traits, Trait::backward);
+  if (const auto blamed = known.blamed()) {
+    // Its other needs may be those of one case alone, unless they make it matter less.
+    std::erase_if(traits,
+                  [&](Trait trait) { return trait != blamed && rule_of(trait).reach == Reach::ordinary; });
+  }
+  return traits;
+}
+
+Trial without_trigger(const Failure& known, Trial trial, const Plain& plain) {
+  const std::optional<Trait> blamed = known.blamed();
+  if (blamed && rule_of(*blamed).code == Code::out_of_bounds) {
+    // Two tensors that are overrun are two faults.
+    for (const Role role : holders_of(*blamed, known.trial, plain)) rule_of(*blamed).drop(trial, role, plain);
+    return trial;
+  }
+  for (const Trait trait : blamed ? std::vector{*blamed} : trigger_of(known))
+    trial = without(trial, trait, plain);
+  return trial;
+}
+
+/// Without any trait but those in `kept`, as far as the kernel's limits allow.
+Trial stripped(Trial trial, std::span<const Trait> kept, Lab& lab) {
+  for (const TraitRule& rule : trait_rules()) {
+    if (rule.trait == Trait::backward || rule.kind == TraitRule::Kind::poison) continue;
+    const Trial changed = without(trial, rule.trait, lab.plain());
+    if (has_all(changed, kept, lab.plain()) && lab.admits(changed)) trial = changed;
+  }
+  return trial;
+}
+
+void add_culprits(Failure& failure, const std::vector<Role>& tensors) {
+  for (const Role role : tensors) {
+    if (std::ranges::count(failure.culprits, role) == 0) failure.culprits.push_back(role);
+  }
+}
+
+void absorb(Casebook::Entry& known, const Casebook::Entry& other) {
+  known.occurrences += other.occurrences;
+  if (known.failure.blamed() == other.failure.blamed()) add_culprits(known.failure, other.failure.culprits);
+}
+
+bool is_flaky(const Failure& failure, const Plain& plain) {
+  const Finding finding = conclude(failure, plain);
+  return finding.is_error() && (finding.code == Code::race || finding.code == Code::history_dependent ||
+                                finding.code == Code::unrepeatable);
+}
+
+}  // namespace
+
+Observation Casebook::examine(Trial& trial) {
+  Observation observation = lab_.examine(trial);
+  const bool hangs = observation.finding && observation.finding->code == Code::hang;
+  if (hangs && doom_of(trial, false) == nullptr) observation = confirm_hang(lab_, trial, observation);
+  if (is_another_dtype(trial, observation))
+    return {.outcome = Outcome::refused, .reason = observation.finding->message};
+  const bool raises = observation.finding && observation.finding->code == Code::exception;
+  if (observation.outcome == Outcome::called && !raises) taken_dtypes_ |= bit_of(trial.problem().dtype);
+  return observation;
+}
+
+bool Casebook::is_another_dtype(const Trial& trial, const Observation& observation) {
+  const std::optional<Finding>& finding = observation.finding;
+  if (!finding || finding->code != Code::exception || finding->pass != Pass::forward ||
+      (taken_dtypes_ & bit_of(trial.problem().dtype)) != 0)
+    return false;
+  return std::ranges::any_of(std::array{DType::f32, DType::f16, DType::bf16}, [&](DType dtype) {
+    Trial other = without(trial, Trait::dtype, {.dtype = dtype});
+    other.judged = other.problem().backward = false;
+    return dtype != trial.problem().dtype && lab_.runner().run(other).passed();
+  });
+}
+
+Casebook::Entry* Casebook::consider(const Trial& trial, const Observation& observation, int64_t number) {
+  if (!observation.finding) return nullptr;
+  Failure failure{.trial = trial, .observation = observation};
+  failure.trial.judged = true;
+  try {
+    std::vector<Trial> history = lab_.runner().history();
+    if (Entry* known = attribute(failure)) {
+      ++known->occurrences;
+      return nullptr;
+    }
+    study(failure, std::move(history));
+  } catch (const Inconclusive&) {
+    add({{.trial = trial, .observation = observation, .settled = true}, number});
+    throw;
+  }
+  return add({std::move(failure), number});
+}
+
+/// May leave the sighting with a trial in which no known fault shows.
+Casebook::Entry* Casebook::attribute(Failure& sighting) {
+  for (Entry& entry : entries_) {
+    if (explains(entry.failure, sighting)) return &entry;
+  }
+  for (Entry& entry : entries_) {
+    if (follows_from_forward(entry.failure, sighting)) return &entry;
+  }
+  // Elements that are never written hold old values, which look like any other fault until they are poisoned.
+  const auto is_unwritten = [](const Entry& entry) {
+    return entry.failure.symptom().code == Code::unwritten_output;
+  };
+  Trial poisoned = with_all_poison(sighting.trial, lab_.runner());
+  if (sighting.symptom().manner != Manner::values || poisoned == sighting.trial ||
+      std::ranges::none_of(entries_, is_unwritten))
+    return nullptr;
+  const Observation observation = lab_.examine_changed(poisoned);
+  if (!observation.finding || observation.finding->code != Code::unwritten_output) return nullptr;
+  sighting = {.trial = poisoned, .observation = observation};
+  return attribute(sighting);
+}
+
+/// A failure is a known one if it has that one's cause, or if it goes away with that one's trigger.
+bool Casebook::explains(Failure& known, Failure& sighting) {
+  const Plain& plain = lab_.plain();
+  const Symptom before = known.symptom();
+  const Symptom now = sighting.symptom();
+  const std::vector<Trait> trigger = trigger_of(known);
+  if (before.code == Code::low_precision || now.code == Code::low_precision) return before.cause == now.cause;
+  if (!look_alike(before, now) || known.observation.failed() != sighting.observation.failed()) return false;
+  if (!known.observation.failed()) return before.tensor == now.tensor;
+  const Reach reach = reach_of(known.needs, known.trial, plain);
+  if (!known.blamed() && now.cause && now.cause == before.cause && reach == Reach::ordinary) return true;
+  if (!has_all(sighting.trial, trigger, plain) || reach_of(trigger, sighting.trial, plain) < reach)
+    return false;
+  if (!known.blamed() && before.cause && now.cause && before.cause != now.cause && trigger.empty())
+    return false;
+
+  if (!trigger.empty()) {
+    Trial rest = without_trigger(known, sighting.trial, plain);
+    const Observation left =
+        lab_.with_patience(lab_.patience_for(sighting), [&] { return lab_.examine_changed(rest); });
+    if (rest != sighting.trial && left.failed() && look_alike(now, symptom_of(left)) &&
+        !is_far_larger(now, symptom_of(left))) {
+      sighting = {.trial = rest, .observation = left};
+      return false;
+    }
+  }
+  if (const auto blamed = known.blamed()) {
+    const std::vector<Role> holders = holders_of(*blamed, sighting.trial, plain);
+    const bool names_tensors =
+        rule_of(*blamed).kind == TraitRule::Kind::tensor && rule_of(*blamed).code != Code::out_of_bounds;
+    if (names_tensors && holders.size() == 1) add_culprits(known, holders);
+    return true;
+  }
+  if (!stands_out(known, sighting)) return true;
+  sighting.stands_out = true;
+  return false;
+}
+
+/// Whether the sighting is far larger than what is left of it with the known fault's trigger alone.
+bool Casebook::stands_out(const Failure& known, const Failure& sighting) {
+  const Symptom now = sighting.symptom();
+  const Symptom before = known.symptom();
+  if (!is_far_larger(now, before)) return false;
+  // Sharp logits magnify any error in the scores or the mask.
+  const bool is_in_scores =
+      before.cause || before.code == Code::wrong_mask || (before.size && before.size->share > 0.01);
+  if (is_in_scores && now.code != Code::non_finite_output &&
+      has_trait(sighting.trial, Trait::logit_values, lab_.plain()))
+    return false;
+  Trial bare = stripped(sighting.trial, known.needs, lab_);
+  if (bare == sighting.trial) return false;
+  const Observation left = lab_.examine_changed(bare);
+  return left.failed() ? is_far_larger(now, symptom_of(left)) : left.passed();
+}
+
+/// A forward fault spoils the gradients too, and a slight one can show in them alone.
+bool Casebook::follows_from_forward(const Failure& known, const Failure& sighting) {
+  const Symptom before = known.symptom();
+  const Symptom now = sighting.symptom();
+  if (before.manner != Manner::values || now.manner != Manner::values || before.pass != Pass::forward ||
+      now.pass != Pass::backward || known.blamed() || !conclude(known, lab_.plain()).is_error())
+    return false;
+  if (now.cause && before.cause && now.cause != before.cause) return false;
+  // In the sharpest dtype, and with its mask read out, the same call shows whether its forward pass is at
+  // fault.
+  for (const DType dtype : {DType::f32, DType::f16, sighting.trial.problem().dtype}) {
+    Trial forward = without(without(sighting.trial, Trait::backward, {}), Trait::dtype, {.dtype = dtype});
+    forward.mask_reading = before.code == Code::wrong_mask ? MaskReading::always : MaskReading::never;
+    const Observation observation = lab_.examine_changed(forward);
+    if (observation.outcome == Outcome::called)
+      return observation.failed() && !is_far_larger(now, symptom_of(observation));
+  }
+  return false;
+}
+
+void Casebook::study(Failure& failure, std::vector<Trial> history) {
+  const Code code = failure.symptom().code;
+  const bool is_shortcut = code == Code::low_precision && lab_.simplifies();
+  failure.settled = code == Code::race || (!failure.observation.failed() && !is_shortcut);
+  if (failure.settled) return;
+  if (code != Code::hang) failure.trial.reruns = {};
+  if (code != Code::hang && !is_shortcut) {
+    const auto flaky =
+        std::ranges::find_if(entries_, [&](const Entry& e) { return is_flaky(e.failure, lab_.plain()); });
+    if (!confirm(lab_, failure, std::move(history), flaky == entries_.end() ? nullptr : &flaky->failure))
+      return;
+  }
+  const Failure confirmed = failure;
+  isolate(lab_, failure);
+  // Its simpler cases may have shown the shortcut that it comes of.
+  if (Failure first = confirmed; is_excused(first) || is_excused(failure)) {
+    if (!first.observation.failed()) failure = first;
+    return;
+  }
+  failure.settled = failure.settled || is_shortcut;
+  failure.measured_on = failure.trial;
+  failure.size = failure.symptom().size;
+  if (!is_shortcut) confirm_cause(lab_, failure);
+}
+
+/// Turns the failure into a warning if the shortcuts that were found after it can make its error.
+bool Casebook::is_excused(Failure& failure) {
+  if (failure.symptom().manner != Manner::values || failure.trial.shortcuts.size() >= lab_.shortcuts().size())
+    return false;
+  const Observation observation = lab_.examine_changed(failure.trial);
+  if (!observation.finding || observation.finding->code != Code::low_precision) return false;
+  failure = {.trial = failure.trial, .observation = observation, .settled = true};
+  return true;
+}
+
+Casebook::Entry* Casebook::add(Entry entry) {
+  for (Entry& known : entries_) {
+    // Another way to the same fault is kept until the end, so that it is recognised when it comes again.
+    const bool is_another_way =
+        !entry.failure.settled && (known.failure.needs != entry.failure.needs ||
+                                   !look_alike(known.failure.symptom(), entry.failure.symptom()));
+    if (!folds_into(entry.failure, known.failure, lab_.plain())) continue;
+    if (is_another_way) {
+      entries_.emplace_back(std::move(entry)).is_repeat = true;
+    } else {
+      absorb(known, entry);
+    }
+    return nullptr;
+  }
+  return &entries_.emplace_back(std::move(entry));
+}
+
+const Casebook::Entry* Casebook::doom_of(const Trial& trial, bool or_fault) const {
+  const auto known = std::ranges::find_if(entries_, [&](const Entry& entry) {
+    const Failure& failure = entry.failure;
+    const std::optional<Trait> blamed = failure.blamed();
+    if (!has_all(trial, failure.needs, lab_.plain())) return false;
+    if (failure.symptom().manner == Manner::hang) return true;
+    if (!or_fault || failure.symptom().manner != Manner::fault || !blamed) return false;
+    const std::vector<Role> holders = holders_of(*blamed, trial, lab_.plain());
+    return failure.culprits.empty() || std::ranges::find_first_of(holders, failure.culprits) != holders.end();
+  });
+  return known == entries_.end() ? nullptr : &*known;
+}
+
+void Casebook::fold() {
+  for (Entry& entry : entries_) is_excused(entry.failure);
+  // The latest go first, so that a fault keeps the case that first showed it.
+  for (auto entry = entries_.end(); entry != entries_.begin();) {
+    --entry;
+    const auto general = std::ranges::find_if(entries_, [&](const Entry& other) {
+      return &other != &*entry && folds_into(entry->failure, other.failure, lab_.plain());
+    });
+    if (general == entries_.end()) continue;
+    absorb(*general, *entry);
+    entries_.erase(entry);
+    entry = entries_.end();
+  }
+}
+
+void Casebook::shrink_each(double seconds, const std::function<void(const Entry&)>& starting) {
+  for (Entry& entry : entries_) {
+    if (entry.failure.settled) continue;
+    starting(entry);
+    std::vector<std::vector<Trait>> foreign;
+    for (const Entry& other : entries_) {
+      if (&other != &entry && other.failure.observation.failed()) foreign.push_back(other.failure.needs);
+    }
+    shrink(lab_, entry.failure, seconds, foreign);
+    confirm_cause(lab_, entry.failure);
+  }
+}
+
+}  // namespace attn

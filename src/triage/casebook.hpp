@@ -1,0 +1,54 @@
+#pragma once
+
+#include <functional>
+#include <list>
+
+#include "triage/lab.hpp"
+
+namespace attn {
+
+/// The faults that a run has met. It tells each new failure from them, and studies those that are new.
+class Casebook {
+ public:
+  struct Entry {
+    Failure failure;
+    int64_t number = 0;  ///< Of the first case or seed that showed it.
+    int64_t occurrences = 1;
+    bool is_repeat = false;  ///< Another way to an earlier entry's fault, which `fold` will drop.
+  };
+
+  explicit Casebook(Lab& lab) : lab_(lab) {}
+
+  /// Runs a trial. A timeout counts as a hang only once it is confirmed, and an exception in a dtype that the
+  /// kernel never takes is a refusal.
+  Observation examine(Trial& trial);
+  /// For the trial that has just run. Returns its entry if the fault is new. An interrupt leaves the failure
+  /// entered as it is.
+  Entry* consider(const Trial& trial, const Observation& observation, int64_t number);
+  /// The known hang, or with `or_fault` device fault, that the trial would only meet again.
+  const Entry* doom_of(const Trial& trial, bool or_fault) const;
+
+  /// Drops the failures that a shortcut or another failure, found since, explains.
+  void fold();
+  /// Shrinks each failure for up to `seconds`.
+  void shrink_each(double seconds, const std::function<void(const Entry&)>& starting);
+
+  std::list<Entry>& entries() { return entries_; }
+  const std::list<Entry>& entries() const { return entries_; }
+
+ private:
+  bool is_another_dtype(const Trial& trial, const Observation& observation);
+  Entry* attribute(Failure& sighting);
+  bool explains(Failure& known, Failure& sighting);
+  bool stands_out(const Failure& known, const Failure& sighting);
+  bool follows_from_forward(const Failure& known, const Failure& sighting);
+  void study(Failure& failure, std::vector<Trial> history);
+  bool is_excused(Failure& failure);
+  Entry* add(Entry entry);
+
+  Lab& lab_;
+  std::list<Entry> entries_;
+  uint32_t taken_dtypes_ = 0;
+};
+
+}  // namespace attn

@@ -1,0 +1,131 @@
+#include <algorithm>
+
+#include "core/stopwatch.hpp"
+#include "report/triggers.hpp"
+#include "triage/steps.hpp"
+
+namespace attn {
+namespace {
+
+Trial with_reruns(Trial trial, int64_t count, double seconds) {
+  trial.probe = "race";
+  trial.judged = true;
+  trial.launch = Launch::plain;
+  trial.reruns = {.count = count, .seconds = seconds, .seed = trial.subject.recipe.seed};
+  return trial;
+}
+
+/// Takes the reruns for the failure if they show a race.
+bool shows_race(Runner& runner, Failure& failure, int64_t count, double seconds) {
+  if (failure.trial.stepwise) return false;
+  const Trial repeated = with_reruns(failure.trial, count, seconds);
+  const Observation observation = runner.run(repeated);
+  if (!observation.failed() || observation.finding.value().code != Code::race) return false;
+  failure = {.trial = repeated, .observation = observation, .settled = true};
+  return true;
+}
+
+/// Looks for one earlier call, or failing that a run of them, after which the trial fails in a fresh worker.
+bool needs_history(Lab& lab, Failure& failure, std::vector<Trial> history) {
+  constexpr size_t kSuspects = 6;
+  constexpr size_t kLongestRun = 64;
+  for (Trial& call : history)
+    call = {.subject = call.subject, .natural_order = call.natural_order, .placements = call.placements};
+  std::erase_if(history, [](const Trial& call) { return bytes_of(call) > 1 << 30; });
+  // Caches are keyed on shapes, so calls with the same keys come first, and the latest of those.
+  std::vector<Trial> suspects(history.rbegin(), history.rend());
+  const Problem& problem = failure.trial.problem();
+  std::ranges::stable_partition(suspects, [&](const Trial& call) {
+    return call.problem().shape_of(Role::k) == problem.shape_of(Role::k) ||
+           call.problem().shape_of(Role::q) == problem.shape_of(Role::q);
+  });
+  std::vector<std::vector<Trial>> candidates;
+  for (size_t i = 0; i < std::min(suspects.size(), kSuspects); ++i) candidates.push_back({suspects[i]});
+  const auto first_alike = std::ranges::find_if(history, [&](const Trial& call) {
+    return call.problem().shape_of(Role::k) == problem.shape_of(Role::k);
+  });
+  if (first_alike != history.end()) candidates.push_back({*first_alike});
+  if (history.size() > 1)
+    candidates.emplace_back(history.end() - std::min(std::ssize(history), std::ptrdiff_t{kLongestRun}),
+                            history.end());
+  return std::ranges::any_of(candidates, [&](const std::vector<Trial>& earlier) {
+    Trial trial = failure.trial;
+    trial.earlier = earlier;
+    return lab.attempt(failure, trial, Likeness::loose) == Attempt::holds;
+  });
+}
+
+void call_unrepeatable(Finding& finding, const Observation& rerun) {
+  finding.lenient = finding.code == Code::hang;
+  finding.code = Code::unrepeatable;
+  finding.fit.reset();
+  finding.cause.clear();
+  finding.mask.reset();
+  finding.key =
+      std::string(kAnyTensor) + (finding.lenient ? "timeout" : name_of(finding.pass.value_or(Pass::forward)));
+  word_unrepeatable(finding, rerun.failed() ? rerun.finding->message : rerun.reason);
+}
+
+bool hangs(const Observation& observation) {
+  return observation.finding && observation.finding->code == Code::hang;
+}
+
+}  // namespace
+
+Trial with_all_poison(Trial trial, Runner& runner) {
+  const auto fill = [&](Area area) {
+    if (trial.poison[area] == Poison::kLeftAlone) trial.poison[area] = kNanPoison;
+  };
+  if (runner.on_gpu()) fill(Area::shared_memory);
+  if (runner.abilities().has(ATTN_OWN_OUTPUTS)) fill(Area::own_memory);
+  return trial;
+}
+
+Observation confirm_hang(Lab& lab, Trial& trial, const Observation& hang) {
+  lab.runner().restart();
+  const Stopwatch watch;
+  Observation again = lab.with_patience(Patience::generous, [&] { return lab.examine(trial); });
+  if (hangs(again)) return again;
+  if (watch.seconds() > hang.timeout / 4) {
+    lab.be_generous();
+    return again;
+  }
+  // It was no slow call. Either the machine stood still, or the kernel deadlocks only now and then.
+  const Trial repeated = with_reruns(trial, 2000, 2);
+  Observation later = lab.with_patience(Patience::generous, [&] { return lab.runner().run(repeated); });
+  if (hangs(later)) trial = repeated;
+  if (hangs(later) || again.finding) return hangs(later) ? later : again;
+  call_unrepeatable(again.finding.emplace(hang.finding.value()), {});
+  return again;
+}
+
+bool confirm(Lab& lab, Failure& failure, std::vector<Trial> history, const Failure* flaky) {
+  Runner& runner = lab.runner();
+  const Trial plain = failure.trial;
+  const bool of_values = failure.symptom().manner == Manner::values;
+  const Trial poisoned = of_values ? with_all_poison(plain, runner) : plain;
+  runner.restart();
+  Trial repeated = poisoned;
+  const Observation rerun = lab.examine(repeated);
+  // Under poison, wrong values can turn out to be unwritten ones.
+  const bool repeats = rerun.failed() && (look_alike(failure.symptom(), symptom_of(rerun)) ||
+                                          (of_values && rerun.finding->code == Code::unwritten_output));
+  if (repeats) failure.trial = repeated, failure.observation = rerun;
+  if (repeats || (poisoned != plain && lab.attempt(failure, plain, Likeness::loose) == Attempt::holds)) {
+    const bool may_vary = !failure.observation.figures.empty() && bytes_of(plain) < int64_t{4} << 30;
+    return !(may_vary && shows_race(runner, failure, 8, 1));
+  }
+  if (flaky != nullptr) {
+    failure = *flaky;
+    return false;
+  }
+  if (shows_race(runner, failure, 30, 1)) return false;
+  if (needs_history(lab, failure, std::move(history))) return true;
+  if (shows_race(runner, failure, 5000, 3)) return false;
+  call_unrepeatable(failure.observation.finding.value(), rerun);
+  failure.trial = with_reruns(failure.trial, 10000, 20);
+  failure.settled = true;
+  return false;
+}
+
+}  // namespace attn

@@ -1,0 +1,69 @@
+#include "triage/failure.hpp"
+
+#include <algorithm>
+
+#include "core/thresholds.hpp"
+
+namespace attn {
+namespace {
+
+Manner manner_of(const Observation& observation) {
+  const Code code = observation.finding.value().code;
+  if (code == Code::hang) return Manner::hang;
+  if (observation.fatal) return Manner::fault;
+  const bool of_values = code == Code::mismatch || code == Code::wrong_mask ||
+                         code == Code::non_finite_output || code == Code::stale_read;
+  return of_values ? Manner::values : Manner::other;
+}
+
+/// These say what is wrong, whatever it takes to bring them out.
+bool names_itself(Code code) {
+  return code == Code::hang || code == Code::launch_failed || code == Code::exception || code == Code::race ||
+         code == Code::bad_dropout || code == Code::invalid_output || code == Code::nan_swallowed ||
+         code == Code::history_dependent || code == Code::low_precision;
+}
+
+}  // namespace
+
+Symptom symptom_of(const Observation& observation) {
+  const Finding& finding = observation.finding.value();
+  return {.code = finding.code,
+          .manner = manner_of(observation),
+          .pass = finding.pass.value_or(Pass::forward),
+          .tensor = parse_role(finding.tensor),
+          .cause = finding.fit,
+          .size = finding.size,
+          .detail = finding.fit ? "" : finding.key};
+}
+
+bool look_alike(const Symptom& a, const Symptom& b) {
+  // A slight fault of the forward pass can show in a gradient first.
+  if (a.manner != b.manner || (a.pass != b.pass && !(a.cause && a.cause == b.cause))) return false;
+  if (a.manner != Manner::other) return true;
+  const bool one_per_tensor = a.code == Code::out_of_bounds || a.code == Code::input_modified;
+  return a.code == b.code && a.detail == b.detail && (a.tensor == b.tensor || !one_per_tensor);
+}
+
+bool is_far_larger(const Symptom& a, const Symptom& b) {
+  if (a.manner != Manner::values || b.manner != Manner::values || b.code == Code::non_finite_output)
+    return false;
+  if (a.code == Code::non_finite_output) return true;
+  // An error that is added stays as it is when the values shrink, and one that multiplies keeps its share.
+  return a.size && b.size && a.size->error > threshold::kFarLarger * b.size->error &&
+         a.size->relative > threshold::kFarLarger * b.size->relative;
+}
+
+bool Failure::is_needed(Trait trait) const { return std::ranges::count(needs, trait) > 0; }
+
+std::optional<Trait> Failure::blamed() const {
+  const bool of_call = !needs.empty() && rule_of(needs[0]).is_of_call();
+  return of_call && !names_itself(observation.finding.value().code) ? std::optional(needs[0]) : std::nullopt;
+}
+
+Reach reach_of(std::span<const Trait> needs, const Trial& trial, const Plain& plain) {
+  Reach reach = Reach::ordinary;
+  for (const Trait trait : needs) reach = std::max(reach, reach_of(trait, trial, plain));
+  return reach;
+}
+
+}  // namespace attn

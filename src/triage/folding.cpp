@@ -1,0 +1,97 @@
+#include "triage/folding.hpp"
+
+#include <algorithm>
+
+namespace attn {
+namespace {
+
+/// One side of a rule.
+struct Side {
+  const Failure& failure;
+  Symptom symptom;
+  Finding finding;
+  std::vector<Trait> needs;  ///< Without `backward`, which the pass says.
+
+  Side(const Failure& of, const Plain& plain)
+      : failure(of), symptom(of.symptom()), finding(conclude(of, plain)), needs(of.needs) {
+    std::erase(needs, Trait::backward);
+  }
+  bool is_of_values() const { return symptom.manner == Manner::values && !failure.blamed(); }
+  bool is_finite() const { return is_of_values() && symptom.code != Code::non_finite_output; }
+  bool needs_values() const {
+    return failure.is_needed(Trait::logit_values) || failure.is_needed(Trait::value_values);
+  }
+};
+
+/// Sizes come and go with the case in which a fault is first met.
+bool needs_all_options_of(const Side& more, const Side& fewer) {
+  return std::ranges::all_of(fewer.needs, [&](Trait trait) {
+    return rule_of(trait).kind == TraitRule::Kind::size || more.failure.is_needed(trait);
+  });
+}
+
+bool differ_in_cause(const Side& a, const Side& b) {
+  return a.symptom.cause && b.symptom.cause && a.symptom.cause != b.symptom.cause;
+}
+
+using Rule = bool (*)(const Side& found, const Side& known);
+
+constexpr Rule kRules[] = {
+    // One id, or one cause, is one fault.
+    [](const Side& found, const Side& known) {
+      return found.finding.id() == known.finding.id() ||
+             (found.finding.fit && found.finding.fit == known.finding.fit);
+    },
+    // The same symptom under more conditions.
+    [](const Side& found, const Side& known) {
+      const bool same_code =
+          found.finding.code == known.finding.code || (found.is_finite() && known.is_finite());
+      return same_code && look_alike(found.symptom, known.symptom) && !found.failure.blamed() &&
+             !known.failure.blamed() && !found.failure.stands_out && !differ_in_cause(found, known) &&
+             std::ranges::includes(found.needs, known.needs);
+    },
+    // What spoils one case with NaN spoils another with finite values, or fits another reading there.
+    [](const Side& found, const Side& known) {
+      const bool same_needs = found.needs == known.needs && !known.needs.empty();
+      const bool same_values = known.needs_values() && needs_all_options_of(found, known);
+      return found.is_of_values() && known.is_of_values() && found.symptom.pass == known.symptom.pass &&
+             (same_needs || (same_values && !found.failure.stands_out));
+    },
+    // Running past the end of each slice is the same fault as running past the end of the last.
+    [](const Side& found, const Side& known) {
+      return found.failure.blamed() == Trait::unmapped_gaps && known.finding.code == Code::out_of_bounds &&
+             known.finding.tensor == found.finding.tensor && known.symptom.pass == found.symptom.pass;
+    },
+    // A read beside a tensor meets poison, or else our guard.
+    [](const Side& found, const Side& known) {
+      return found.finding.code == Code::out_of_bounds && found.failure.blamed() &&
+             known.failure.blamed() == Trait::poisoned_surroundings &&
+             known.symptom.pass == found.symptom.pass && std::ranges::all_of(known.needs, [&](Trait trait) {
+               return rule_of(trait).is_of_call() || found.failure.is_needed(trait);
+             });
+    },
+    // An offset that wraps lands on other elements or between them, and only we leave the gaps unmapped.
+    [](const Side& found, const Side& known) {
+      const auto is_known = [&](Role role) { return std::ranges::count(known.failure.culprits, role) > 0; };
+      return found.failure.blamed() == Trait::far_offset && known.failure.blamed() == Trait::far_offset &&
+             found.symptom.pass == known.symptom.pass && !known.finding.loud &&
+             std::ranges::all_of(found.failure.culprits, is_known);
+    },
+    // A slight error in every case comes near to fitting a shortcut in its mildest ones.
+    [](const Side& found, const Side& known) {
+      return found.symptom.code == Code::low_precision && known.symptom.cause == Cause::wrong_scale;
+    },
+};
+
+}  // namespace
+
+bool folds_into(const Failure& failure, const Failure& known, const Plain& plain) {
+  const Side found(failure, plain);
+  const Side other(known, plain);
+  // Nothing hides behind a finding that matters less.
+  const auto weight = [](const Finding& finding) { return std::pair(!finding.is_error(), finding.reach); };
+  if (weight(other.finding) > weight(found.finding)) return false;
+  return std::ranges::any_of(kRules, [&](Rule rule) { return rule(found, other); });
+}
+
+}  // namespace attn

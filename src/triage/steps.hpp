@@ -1,0 +1,31 @@
+#pragma once
+
+// The steps from a failing trial to a finding that can be believed, in their order.
+
+#include "triage/lab.hpp"
+
+namespace attn {
+
+/// Tells a hang from a slow kernel or machine, in a fresh process with more time. Returns what the trial
+/// comes to: the hang, or its results.
+Observation confirm_hang(Lab& lab, Trial& trial, const Observation& hang);
+
+/// Repeats the failure in a fresh process, if need be after some of the calls in `history`. Returns whether
+/// it repeats; if not, it is settled as a race or as unrepeatable. With `flaky`, which is a known race or
+/// dependence on history, one that does not repeat at once becomes that.
+bool confirm(Lab& lab, Failure& failure, std::vector<Trial> history, const Failure* flaky);
+
+/// Takes from the trial each trait that the failure does not need, and lists those that it does.
+void isolate(Lab& lab, Failure& failure);
+
+/// Keeps the failure's cause only if it fits a second case, large enough that it cannot fit by chance.
+void confirm_cause(Lab& lab, Failure& failure);
+
+/// Makes the failure's sizes smaller while it holds, for up to so long, and notes which of them it needs. It
+/// takes on none of the `foreign` sets of traits, which bring out other faults.
+void shrink(Lab& lab, Failure& failure, double seconds, const std::vector<std::vector<Trait>>& foreign);
+
+/// Memory that was left alone holds whatever came before, which would look like a race.
+Trial with_all_poison(Trial trial, Runner& runner);
+
+}  // namespace attn
