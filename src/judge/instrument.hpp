@@ -45,6 +45,7 @@ class Instrument {
   /// The problem as far as the kernel took it, and its tensors with the dropout mask.
   std::pair<Problem, Tensors> last_call(const Trial& trial) const;
   Assessment assess(const Trial& trial, bool replay = false);
+  /// These four are defined in verdict.cpp.
   void judge(const Trial& trial, const Assessment& assessment, Observation& observation);
   std::optional<Assessment> replay(const Trial& trial);
   bool is_unwritten(const Trial& trial, const Assessment& assessment);
