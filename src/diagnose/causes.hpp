@@ -6,6 +6,9 @@
 
 namespace attn::diagnosis {
 
+/// Roundings that cannot be repeated, those of P and of the result, leave part of the error.
+inline constexpr double kShareOfOtherRoundings = 0.75;
+
 /// "the result matches attention " + how
 inline std::string matches(std::string_view how) {
   return std::string("the result matches attention ").append(how);
@@ -26,7 +29,8 @@ void try_scales(Refit& refit);
 void try_lost_keys(Refit& refit);
 void try_factors(Refit& refit);
 void try_finite_logits(Refit& refit);
-void try_roundings(Refit& refit);
+void try_rounded_operands(Refit& refit);
+void try_truncation(Refit& refit);
 /// These explain no error value for value, so they come only when nothing else fits.
 void try_wider_allowances(Refit& refit);
 /// One of those.

@@ -25,12 +25,23 @@ enum class Inputs {
   replayed,  ///< V and dO are independent, as ErrorModel::replay has it.
 };
 
+struct DiagnoseOptions {
+  Inputs inputs = Inputs::any;
+  std::vector<Cause> shortcuts;  ///< Those that the kernel is known to take. A further one may join them.
+  /// Scales the work after which only the few shortcuts are still tried. The clock plays no part.
+  double effort = 1;
+};
+
 /// Tries other readings of the problem, and returns the first under which every result is within its
 /// allowance. Returns nothing if none fits, or if the results are right as they are.
 ///
-/// `tensors` lie on `device`: the inputs, the dropout mask if any, and the results that exist. After
-/// `seconds` only the few shortcuts are still tried.
+/// `tensors` lie on `device`: the inputs, the dropout mask if any, and the results that exist.
 std::optional<Diagnosis> diagnose(Device& device, const Problem& problem, const Tensors& tensors,
-                                  double seconds, Inputs inputs = Inputs::any);
+                                  const DiagnoseOptions& options = {});
+
+/// The results whose finite errors these shortcuts together cannot make on this case. It asks for no evidence
+/// that the kernel takes them.
+std::vector<Role> unexcused_results(Device& device, const Problem& problem, const Tensors& tensors,
+                                    std::span<const Cause> shortcuts, Inputs inputs);
 
 }  // namespace attn

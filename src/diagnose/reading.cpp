@@ -147,7 +147,13 @@ void Reading::gather_pages() {
   problem.seqused_k.clear();
 }
 
-Reference Reading::compute() const { return compute_reference(*device, problem, tensors, model, departure); }
+Reference Reading::compute() const {
+  const double per_score = static_cast<double>(problem.head_dim + problem.v_dim) * (problem.backward ? 4 : 1);
+  // Rows go through in tiles, so a few cost as much as sixteen.
+  const int64_t rows = problem.batch * problem.kv_heads * round_up(problem.q_len * problem.group_size(), 16);
+  *work += static_cast<double>(rows) * static_cast<double>(problem.kv_len) * per_score;
+  return compute_reference(*device, problem, tensors, model, departure);
+}
 
 Comparison Reading::compare(const Reference& reference, Role role) const {
   Expected expected = reference.expected[role];

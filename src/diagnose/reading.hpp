@@ -17,6 +17,8 @@ struct Reading {
   /// been cut to the heads in question, and to sequences of one length.
   std::function<void(Reading&)> late_change;
   std::vector<Buffer> memory;
+  /// The multiplications of the references that this reading and all its copies have computed.
+  std::shared_ptr<double> work = std::make_shared<double>(0);
 
   /// d: the key on the diagonal of row 0. For sequences of one length.
   int64_t diagonal() const;

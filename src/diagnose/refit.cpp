@@ -13,8 +13,6 @@ constexpr double kHugeError = 1e100;
 constexpr double kDecisiveShare = 0.01;
 /// One that leaves so little is right even where its allowances are too wide to say so, as on junk keys.
 constexpr double kProvingShare = 1e-8;
-/// How far a shortcut's errors may exceed the typical allowance that stands for them.
-constexpr double kRoughModel = 2;
 /// A later, less simple reading goes first only if it leaves this much less.
 constexpr double kClearlyLess = 0.7;
 
@@ -123,10 +121,10 @@ bool is_diffuse(const Comparison& comparison) {
   return 20 * rows_above(0.4 * comparison.typical.ratio) >= rows_above(0.05);
 }
 
-Refit::Refit(Reading given, double seconds, bool independent)
+Refit::Refit(Reading given, double work, Inputs inputs)
     : given_(std::move(given)),
-      seconds_(seconds),
-      independent_(independent),
+      work_limit_(*given_.work + work),
+      inputs_(inputs),
       comparisons_(compare_results(given_)) {
   choose_focus();
 }
@@ -167,10 +165,7 @@ bool Refit::beyond_worst() const {
 
 bool Refit::may_be_rounding() const { return keys_repeat_ && !beyond_worst() && !given_.model.replay; }
 
-bool Refit::open() const {
-  const std::chrono::duration<double> spent = std::chrono::steady_clock::now() - start_;
-  return focus_ && answer_fit_ != Fit::typical && spent.count() < seconds_;
-}
+bool Refit::open() const { return focus_ && answer_fit_ != Fit::typical && *given_.work < work_limit_; }
 
 double Refit::screen(const Reading& reading) const {
   // The true reading of a wrong gradient makes out no worse, and out is far cheaper to try.
@@ -181,12 +176,28 @@ double Refit::screen(const Reading& reading) const {
 
 bool Refit::is_promising(const Reading& reading) const { return screen(reading) <= 0.5; }
 
-void Refit::offer(const Diagnosis& cause, const Change& change, double limit) {
-  if (!open()) return;
+Refit::Candidate Refit::screened(const Diagnosis& cause, const Change& change) const {
   Candidate candidate{cause, given_};
   change(candidate.reading);
   candidate.share = screen(candidate.reading);
   candidate.proven = candidate.share < kProvingShare;
+  return candidate;
+}
+
+void Refit::offer(const Diagnosis& cause, const Change& change, double limit) {
+  if (open()) admit(screened(cause, change), limit);
+}
+
+void Refit::offer_rivals(const std::vector<std::pair<Diagnosis, Change>>& readings, double limit) {
+  std::vector<Candidate> rivals;
+  for (const auto& [cause, change] : readings) rivals.push_back(screened(cause, change));
+  std::ranges::stable_sort(rivals, {}, &Candidate::share);
+  for (Candidate& rival : rivals) {
+    if (answer_fit_ != Fit::typical) admit(std::move(rival), limit);
+  }
+}
+
+void Refit::admit(Candidate candidate, double limit) {
   if (candidate.share > (may_be_rounding() ? kDecisiveShare : limit)) return;
   if (candidate.share > kDecisiveShare) return waiting_.push_back(std::move(candidate));
   judge(candidate);
@@ -214,7 +225,7 @@ Refit::Fit Refit::fit_of(const Candidate& candidate) const {
   const auto weigh = [&](const Comparison& c) {
     // A shortcut is only a warning, so it may leave no fault behind: no local one, and none that hides in
     // the worst-case allowance of a long sum whose errors cannot line up.
-    const bool is_rounding = is_diffuse(c) && (!independent_ || c.typical.ratio <= kRoughModel);
+    const bool is_rounding = is_diffuse(c) && (inputs_ == Inputs::any || c.typical.ratio <= kRoughModel);
     const bool loose = beyond_worst() && (!is_shortcut(candidate.cause.cause) || is_rounding);
     if (c.typical.ratio > 1) fit = std::min(fit, loose ? Fit::worst : Fit::none);
     if (c.worst.ratio > 1 || c.non_finite > 0 || c.lost_nans > 0) fit = Fit::none;

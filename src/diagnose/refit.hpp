@@ -1,11 +1,12 @@
 #pragma once
 
-#include <chrono>
-
 #include "diagnose/diagnose.hpp"
 #include "diagnose/reading.hpp"
 
 namespace attn::diagnosis {
+
+/// How far a shortcut's errors may exceed the typical allowance that stands for them.
+inline constexpr double kRoughModel = 2;
 
 using Change = std::function<void(Reading&)>;
 using Comparisons = PerRole<std::optional<Comparison>>;
@@ -46,12 +47,14 @@ class Excerpt {
 /// The search for a reading that fits. Causes offer readings, simplest first.
 class Refit {
  public:
-  Refit(Reading given, double seconds, bool independent);
+  /// It closes once its readings have done so much Reading::work.
+  Refit(Reading given, double work, Inputs inputs);
 
-  void lift_time_limit() { seconds_ = std::numeric_limits<double>::infinity(); }
+  void lift_work_limit() { work_limit_ = std::numeric_limits<double>::infinity(); }
 
   const Reading& given() const { return given_; }
   const Problem& problem() const { return given_.problem; }
+  Inputs inputs() const { return inputs_; }
   const Comparisons& comparisons() const { return comparisons_; }
   bool is_wrong(Role role) const;
   bool beyond_worst() const;
@@ -70,6 +73,8 @@ class Refit {
 
   /// `limit` is the largest share of the focus's squared error that the reading may leave.
   void offer(const Diagnosis& cause, const Change& change, double limit = 0.5);
+  /// For readings so alike that several may fit: the one that leaves least of the error goes first.
+  void offer_rivals(const std::vector<std::pair<Diagnosis, Change>>& readings, double limit);
   /// Whether the reading passes the screen of `offer`.
   bool is_promising(const Reading& reading) const;
   /// Judges a reading for which the caller has evidence of its own, at once. With `proven`, the evidence is
@@ -90,13 +95,14 @@ class Refit {
 
   void choose_focus();
   double screen(const Reading& reading) const;
+  Candidate screened(const Diagnosis& cause, const Change& change) const;
+  void admit(Candidate candidate, double limit);
   Fit fit_of(const Candidate& candidate) const;
   void judge(const Candidate& candidate);
 
   Reading given_;
-  std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
-  double seconds_;
-  bool independent_;
+  double work_limit_;
+  Inputs inputs_;
   Comparisons comparisons_;
   std::optional<Excerpt> focus_, forward_;
   bool keys_repeat_ = false;

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "diagnose/causes.hpp"
+#include "diagnose/roundings.hpp"
 
 namespace attn::diagnosis {
 namespace {
@@ -61,8 +62,9 @@ void try_rounded_dp(Refit& refit) {
   if (!(share < 0.5)) return;
   Reading reading = refit.given();
   reading.keep_results({Role::dq, Role::dk});
-  // A dP is seldom over three times |dO| |V| / sqrt(columns).
-  reading.model.product += 3 * reading.model.probability / std::sqrt(static_cast<double>(p.v_dim));
+  reading.late_change = [dtype = p.dtype, inputs = refit.inputs()](Reading& part) {
+    allow_rounded_dp(part, dtype, inputs);
+  };
   refit.offer_unscreened(
       {Cause::dp_in_16_bits,
        fmt::format("dP = dO V' is rounded to {} before the softmax's backward pass", name_of(p.dtype))},

@@ -143,12 +143,6 @@ void try_scales(Refit& refit) {
                  matches("with the default scale, 1/sqrt(head size): the scale given is ignored")},
                 [](Reading& r) { r.problem.scale.reset(); });
   }
-  if (const double rounded = round_to(p.dtype, p.softmax_scale());
-      size_of(p.dtype) == 2 && rounded != p.softmax_scale()) {
-    refit.offer(
-        {Cause::scale_rounded, matches(fmt::format("with the scale rounded to {}", name_of(p.dtype)))},
-        [rounded](Reading& r) { r.problem.scale = rounded; });
-  }
   try_fitted_scale(refit, std::nullopt, [](Reading&) {});
   if (p.causal || !refit.beyond_worst()) return;
   // Saved tensors often come with neither setting.

@@ -5,93 +5,10 @@
 #include <numeric>
 
 #include "diagnose/causes.hpp"
+#include "diagnose/roundings.hpp"
 
 namespace attn::diagnosis {
 namespace {
-
-constexpr std::array kOperands{Role::q, Role::k, Role::v, Role::dout};
-/// Roundings that cannot be repeated, those of P and of the result, leave part of the error.
-constexpr double kShareOfOtherRoundings = 0.75;
-
-/// Rounds `role` times `factor` to the problem's dtype, and takes the factor out of the scale.
-void round_scaled(Reading& r, Role role, double factor) {
-  if (role == Role::k) r.gather_pages();
-  r.multiply(role, r.problem.dtype, factor);
-  r.problem.scale = r.problem.softmax_scale() / factor;
-  // The reference now differentiates by the scaled tensor.
-  r.multiply(role == Role::q ? Role::dq : Role::dk, DType::f32, 1 / factor);
-  if (!r.problem.backward) return;
-  // The other gradient may be formed from either the rounded tensor or the given one.
-  r.model.probability *= 2;
-  r.model.output_underflow /= std::min(std::abs(factor), 1.0);
-}
-
-void try_scaled_operands(Refit& refit) {
-  const double scale = refit.problem().softmax_scale();
-  if (scale == 0) return;
-  const auto offer = [&](const char* what, double q_factor, double k_factor) {
-    refit.offer(
-        {Cause::scaled_in_16_bits,
-         fmt::format("{} is rounded to {} before the product", what, name_of(refit.problem().dtype))},
-        [=](Reading& r) {
-          r.late_change = [=](Reading& part) {
-            if (q_factor != 1) round_scaled(part, Role::q, q_factor);
-            if (k_factor != 1) round_scaled(part, Role::k, k_factor);
-          };
-        },
-        kShareOfOtherRoundings);
-  };
-  offer("Q times the scale", scale, 1);
-  offer("Q times the scale and log2(e)", scale * M_LOG2E, 1);
-  offer("K times the scale", 1, scale);
-  offer("K times the scale and log2(e)", 1, scale * M_LOG2E);
-  if (scale > 0) offer("each of Q and K times the root of the scale", std::sqrt(scale), std::sqrt(scale));
-}
-
-void try_narrow_operands(Refit& refit) {
-  const auto offer = [&](Cause key, const char* text, double roundoff, double (*narrow)(double)) {
-    refit.offer(
-        {key, text},
-        [=](Reading& r) {
-          r.model.probability = r.model.output = roundoff;
-          r.late_change = [narrow](Reading& part) {
-            part.gather_pages();
-            for (const Role role : kOperands)
-              part.map(role, DType::f32, [narrow](const Dims&, double x) { return narrow(x); });
-          };
-        },
-        kShareOfOtherRoundings);
-  };
-  constexpr uint32_t kTf32Bits = 0xffffe000;
-  offer(Cause::tf32, "the products are in TF32: their operands are rounded to 11 bits", 0x1p-11,
-        [](double x) -> double {
-          return bits_as<float>((bits_as<uint32_t>(static_cast<float>(x)) + 0x1000) & kTf32Bits);
-        });
-  offer(Cause::tf32, "the products are in TF32: their operands are cut to 11 bits", 0x1p-10,
-        [](double x) -> double {
-          return bits_as<float>(bits_as<uint32_t>(static_cast<float>(x)) & kTf32Bits);
-        });
-  offer(Cause::inputs_in_16_bits, "the inputs are rounded to bf16", 0x1p-8,
-        [](double x) { return round_to(DType::bf16, x); });
-}
-
-/// Truncation loses half a unit in the last place on average, which is 0.72 u of a value.
-void try_truncation(Refit& refit) {
-  const double mean_loss = refit.given().model.output / (2 * M_LN2);
-  for (const int truncations : {1, 2}) {
-    refit.offer(
-        {Cause::truncation, truncations == 1 ? "results are rounded toward zero, not to nearest"
-                                             : "P and the results are rounded toward zero, not to nearest"},
-        [=](Reading& r) {
-          r.model.output *= 1.5;
-          r.late_change = [=](Reading& part) {
-            for (const Role role : {Role::out, Role::dq, Role::dk, Role::dv}) {
-              part.multiply(role, DType::f32, 1 + truncations * mean_loss);
-            }
-          };
-        });
-  }
-}
 
 /// Whether the error of a result looks like rounding: unrelated to the value, to the error in the next
 /// column, and to that in nearby rows. Lost or added keys give rows the same error, and a wrong scale follows
@@ -179,9 +96,7 @@ void try_rounded_scores(Refit& refit) {
   }
   if (share > kShareOfOtherRoundings) return;
   Reading reading = refit.given();
-  reading.model.score = 3 * reading.model.probability;
-  // A score near 0 that is the sum of large terms keeps the errors of these.
-  reading.model.probability *= 2;
+  allow_rounded_scores(reading);
   refit.offer_unscreened(
       {Cause::scores_in_16_bits,
        fmt::format("the scores are rounded to {} before the softmax", name_of(reading.problem.dtype))},
@@ -193,12 +108,7 @@ void try_narrow_sums(Refit& refit) {
   if (!refit.open() || refit.is_wrong(Role::lse)) return;
   Reading reading = refit.given();
   const Problem& p = reading.problem;
-  // A sum that is rounded after every 32 terms, which is as often as tiled kernels store one.
-  const auto terms = static_cast<double>(std::max(p.q_len * (p.backward ? p.group_size() : 1), p.kv_len));
-  const double growth = std::sqrt(std::ceil(terms / 32));
-  reading.model.random_sum += reading.model.output * growth / 2;
-  reading.model.one_sided_sum += reading.model.output * growth / 2;
-  reading.model.output_underflow *= 1 + growth;
+  allow_narrow_sums(reading, refit.inputs());
   for (const Role role : kOutputs) {
     if (!refit.is_wrong(role)) continue;
     const Comparison& given = *refit.comparisons()[role];
@@ -212,11 +122,30 @@ void try_narrow_sums(Refit& refit) {
 
 }  // namespace
 
-void try_roundings(Refit& refit) {
-  const DType dtype = refit.problem().dtype;
-  if (dtype == DType::f32) return try_narrow_operands(refit);
-  if (size_of(dtype) == 2) try_scaled_operands(refit);
-  try_truncation(refit);
+void try_rounded_operands(Refit& refit) {
+  std::vector<std::pair<Diagnosis, Change>> readings;
+  for (const Rounding& rounding : operand_roundings(refit.problem()))
+    readings.emplace_back(rounding.cause, [apply = rounding.apply](Reading& r) { r.late_change = apply; });
+  refit.offer_rivals(readings, kShareOfOtherRoundings);
+}
+
+/// Truncation loses half a unit in the last place on average, which is 0.72 u of a value.
+void try_truncation(Refit& refit) {
+  if (refit.problem().dtype == DType::f32) return;
+  const double mean_loss = refit.given().model.output / (2 * M_LN2);
+  for (const int truncations : {1, 2}) {
+    refit.offer(
+        {Cause::truncation, truncations == 1 ? "results are rounded toward zero, not to nearest"
+                                             : "P and the results are rounded toward zero, not to nearest"},
+        [=](Reading& r) {
+          r.model.output *= 1.5;
+          r.late_change = [=](Reading& part) {
+            for (const Role role : {Role::out, Role::dq, Role::dk, Role::dv}) {
+              part.multiply(role, DType::f32, 1 + truncations * mean_loss);
+            }
+          };
+        });
+  }
 }
 
 void try_wider_allowances(Refit& refit) {

@@ -1,6 +1,7 @@
 #include "judge/assess.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "stage/inputs.hpp"
 
@@ -122,6 +123,7 @@ Assessment Assessor::assess(const Problem& problem, const Tensors& tensors, cons
                                     ? kept_.reference
                                     : compute_reference(device_, part.problem, fetched.tensors, model);
     if (assessment.whole && options.inputs_hash != 0) kept_ = {problem, options.inputs_hash, reference};
+    bool listed = false;
     for (const Role role : kOutputs) {
       const TensorView& actual = fetched.tensors[role];
       if (!actual || (options.nan && role != Role::out)) continue;
@@ -129,6 +131,7 @@ Assessment Assessor::assess(const Problem& problem, const Tensors& tensors, cons
       totals[role].add(role, comparison);
       const Grade grade =
           options.nan ? grade_with_nan(comparison, problem, actual.size, *options.nan) : grade_of(comparison);
+      if (grade != Grade::within && !std::exchange(listed, true)) assessment.wrong_parts.push_back(part);
       if (grade <= assessment.grade) continue;
       assessment.sees_no_key = grade == Grade::non_finite && role <= Role::dq &&
                                sees_no_key(device_, reference, comparison.first_non_finite);

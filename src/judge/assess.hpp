@@ -16,9 +16,10 @@ struct Assessment {
   Role role = Role::out;  ///< The first result with that grade.
   Comparison comparison;  ///< Of that result, within `part`.
   Part part;
-  bool whole = true;         ///< `part` is all of the problem.
-  bool replay = false;       ///< Judged with the allowances of a replay.
-  bool sees_no_key = false;  ///< The row of the first non-finite element.
+  std::vector<Part> wrong_parts;  ///< Each in which some result is beyond an allowance.
+  bool whole = true;              ///< `part` is all of the problem.
+  bool replay = false;            ///< Judged with the allowances of a replay.
+  bool sees_no_key = false;       ///< The row of the first non-finite element.
   std::vector<Figures> figures;
   double out_gain = 0;  ///< The least-squares factor from the reference to out, less 1.
   int64_t out_checked = 0;

@@ -12,8 +12,6 @@
 namespace attn {
 namespace {
 
-constexpr double kDiagnosisSeconds = 4;
-
 /// The heads with the largest errors, in their own order.
 HeatMap heat_map_of(const Assessment& assessment) {
   constexpr size_t kMostHeads = 16;
@@ -73,6 +71,45 @@ std::string beside(double actual, double expected) {
   while (digits < 9 && std::abs(actual - expected) < 10 * std::abs(expected) * std::pow(0.1, digits))
     ++digits;
   return fmt::format("{:.{}g}, expected {:.{}g}", actual, digits, expected, digits);
+}
+
+Inputs inputs_of(Device& device, const Assessment& assessment, const Tensors& tensors, bool on_device) {
+  if (assessment.replay) return Inputs::replayed;
+  return looks_independent(device, assessment, tensors, on_device) ? Inputs::independent : Inputs::any;
+}
+
+/// The first results whose errors the shortcuts cannot make.
+std::optional<Assessment> beyond_shortcuts(Device& device, const Assessment& assessment,
+                                           const Tensors& tensors, bool on_device,
+                                           std::span<const Cause> shortcuts) {
+  const Inputs inputs = inputs_of(device, assessment, tensors, on_device);
+  for (const Part& part : assessment.wrong_parts) {
+    Fetched fetched = fetch(device, part, tensors, on_device);
+    const std::vector<Role> left =
+        unexcused_results(device, part.problem, fetched.tensors, shortcuts, inputs);
+    if (left.empty()) continue;
+    for (const Role role : kOutputs) {
+      if (std::ranges::count(left, role) == 0) fetched.tensors[role] = {};
+    }
+    Assessment rest = Assessor(device).assess(part.problem, fetched.tensors, {.replay = assessment.replay});
+    rest.part = part;
+    rest.whole = assessment.whole;
+    return rest;
+  }
+  return std::nullopt;
+}
+
+void name_cause(const Diagnosis& diagnosis, Observation& observation) {
+  Finding& finding = observation.finding.value();
+  finding.name_cause(diagnosis.cause, diagnosis.text);
+  observation.flags = diagnosis.flags;
+  if (!diagnosis.flags.empty() && finding.cause.find(diagnosis.flags) == std::string::npos) {
+    finding.cause += fmt::format("; if that is meant, pass {}", diagnosis.flags);
+  }
+  if (is_shortcut(diagnosis.cause)) {
+    finding.code = Code::low_precision;
+    finding.message = fmt::format("{} is less precise than its dtype allows", finding.tensor);
+  }
 }
 
 }  // namespace
@@ -176,28 +213,24 @@ void advise_from_bshd(Observation& observation) {
 }
 
 void explain(Device& device, const Assessment& assessment, const Problem& problem, const Tensors& tensors,
-             bool on_device, Observation& observation) {
+             bool on_device, Observation& observation, const std::vector<Cause>& shortcuts) {
   Finding& finding = observation.finding.emplace(finding_for(assessment, problem));
   if (assessment.sees_no_key) finding.name_cause(Cause::no_key, finding.cause);
   if (assessment.grade > Grade::beyond_worst) return;
-  const Fetched part = fetch(device, assessment.part, tensors, on_device);
-  Inputs inputs = Inputs::replayed;
-  if (!assessment.replay)
-    inputs = looks_independent(device, assessment, tensors, on_device) ? Inputs::independent : Inputs::any;
-  const auto diagnosis = diagnose(device, assessment.part.problem, part.tensors, kDiagnosisSeconds, inputs);
-  if (!diagnosis) {
-    finding.notes.push_back({"note", "no other convention or known fault fits the result"});
-    return;
+  const std::optional<Assessment> wrong =
+      shortcuts.empty() ? assessment : beyond_shortcuts(device, assessment, tensors, on_device, shortcuts);
+  if (!wrong) {
+    return name_cause(
+        {shortcuts[0],
+         fmt::format("the kernel takes the shortcut {}, which can make this error", name_of(shortcuts[0]))},
+        observation);
   }
-  finding.name_cause(diagnosis->cause, diagnosis->text);
-  observation.flags = diagnosis->flags;
-  if (!diagnosis->flags.empty() && finding.cause.find(diagnosis->flags) == std::string::npos) {
-    finding.cause += fmt::format("; if that is meant, pass {}", diagnosis->flags);
-  }
-  if (is_shortcut(diagnosis->cause)) {
-    finding.code = Code::low_precision;
-    finding.message = fmt::format("{} is less precise than its dtype allows", finding.tensor);
-  }
+  finding = finding_for(*wrong, problem);
+  const Fetched part = fetch(device, wrong->part, tensors, on_device);
+  const auto diagnosis = diagnose(device, wrong->part.problem, part.tensors,
+                                  {inputs_of(device, *wrong, tensors, on_device), shortcuts});
+  if (diagnosis) return name_cause(*diagnosis, observation);
+  finding.notes.push_back({"note", "no other convention or known fault fits the result"});
 }
 
 }  // namespace attn

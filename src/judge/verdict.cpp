@@ -28,7 +28,7 @@ void Instrument::judge(const Trial& trial, const Assessment& assessment, Observa
     // Independent inputs need no replay, unless the excess is slight enough to be chance.
     if (assessment.marginal() || !looks_independent(device_, assessment, tensors, true)) {
       if (const auto replayed = replay(trial); replayed && replayed->grade != Grade::within) {
-        explain(device_, *replayed, problem, tensors, true, observation);
+        explain(device_, *replayed, problem, tensors, true, observation, trial.shortcuts);
         observation.finding.value().notes.push_back(
             {"note", "the figures are from a rerun with V and dO drawn from a normal distribution"});
       }
@@ -48,7 +48,7 @@ void Instrument::judge(const Trial& trial, const Assessment& assessment, Observa
                               finding.tensor, describe(assessment.index()), counted(hits.count, "element"))}};
     return;
   }
-  explain(device_, assessment, problem, tensors, true, observation);
+  explain(device_, assessment, problem, tensors, true, observation, trial.shortcuts);
 }
 
 /// Rule 3: the same Q, K and options, with independent V and dO. Returns nothing if that cannot be run.

@@ -311,10 +311,10 @@ TEST_P(Diagnose, NamesNoCauseThatLeavesAnotherFault) {
   }
 }
 
-TEST_P(Diagnose, StopsWhenTheTimeIsSpent) {
+TEST_P(Diagnose, StopsWhenTheWorkIsSpent) {
   Sample sample(sized(30, 97));
   sample.run("drop-tail");
-  EXPECT_FALSE(sample.diagnose_on(*device, 0));
+  EXPECT_FALSE(sample.diagnose_on(*device, {.effort = 0}));
 }
 
 INSTANTIATE_TEST_SUITE_P(On, Diagnose, ::testing::Values("cpu", "cuda"), device_name);

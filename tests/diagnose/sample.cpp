@@ -5,8 +5,6 @@
 #include <deque>
 #include <filesystem>
 
-#include "plugin/attn_check.h"
-
 namespace attn::testing {
 namespace {
 
@@ -20,9 +18,19 @@ const AttnKernel& cpu_kernel(const std::string& defect) {
   return *kernel;
 }
 
+Tensors upload(Device& device, Tensors tensors, std::vector<Buffer>& copies) {
+  for (TensorView& tensor : tensors.items) {
+    if (!tensor) continue;
+    void* copy = copies.emplace_back(device.allocate(tensor.span_bytes())).get();
+    device.upload(copy, tensor.data, tensor.span_bytes());
+    tensor.data = copy;
+  }
+  return tensors;
+}
+
 }  // namespace
 
-void Sample::run(const std::string& defect) {
+void Sample::run(const std::string& defect, int32_t from_pass) {
   const Problem& p = problem;
   for (const Role role : kOutputs) {
     if (!p.uses(role)) continue;
@@ -78,8 +86,8 @@ void Sample::run(const std::string& defect) {
                 .q_descale = view(Role::q_descale),
                 .k_descale = view(Role::k_descale),
                 .v_descale = view(Role::v_descale)};
-  const AttnKernel& kernel = cpu_kernel(defect);
   for (int32_t pass = ATTN_FORWARD; pass <= (p.backward ? ATTN_BACKWARD : ATTN_FORWARD); ++pass) {
+    const AttnKernel& kernel = cpu_kernel(pass < from_pass ? "" : defect);
     call.workspace_size = kernel.workspace_size(kernel.self, &call, pass);
     std::vector<std::byte> workspace(call.workspace_size);
     call.workspace = workspace.data();
@@ -110,16 +118,15 @@ double Sample::excess() const {
   return largest;
 }
 
-std::optional<Diagnosis> Sample::diagnose_on(Device& device, double seconds) const {
-  Tensors tensors = inputs;
+std::optional<Diagnosis> Sample::diagnose_on(Device& device, const DiagnoseOptions& options) const {
   std::vector<Buffer> copies;
-  for (TensorView& tensor : tensors.items) {
-    if (!tensor) continue;
-    void* copy = copies.emplace_back(device.allocate(tensor.span_bytes())).get();
-    device.upload(copy, tensor.data, tensor.span_bytes());
-    tensor.data = copy;
-  }
-  return diagnose(device, problem, tensors, seconds);
+  return diagnose(device, problem, upload(device, inputs, copies), options);
+}
+
+std::vector<Role> Sample::unexcused_on(Device& device, const std::vector<Cause>& shortcuts,
+                                       Inputs kind) const {
+  std::vector<Buffer> copies;
+  return unexcused_results(device, problem, upload(device, inputs, copies), shortcuts, kind);
 }
 
 }  // namespace attn::testing
