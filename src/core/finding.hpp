@@ -71,6 +71,7 @@ struct Size {
   double relative = 0;   ///< The same, over that of the right values.
   int64_t elements = 0;  ///< Those beyond their allowance, or not finite.
   double share = 0;      ///< The same, over all that were compared.
+  int64_t keys = 0;      ///< Of a mask that was read out: the most wrong keys in one row.
 
   bool operator==(const Size&) const = default;
 };

@@ -76,9 +76,11 @@ std::optional<Finding> judge_mask(const Problem& problem, const Weights& weights
   int64_t lost = 0;
   int64_t extra = 0;
   std::optional<Dims> first;
+  std::vector<int64_t> wrong_in_row(weights.values.size() / std::max<int64_t>(weights.size[kColumn], 1) + 1);
   for (int64_t i = 0; i < std::ssize(weights.values); ++i) {
     if ((weights.values[i] != 0) == (weights.visible[i] != 0)) continue;
     ++(weights.visible[i] != 0 ? lost : extra);
+    ++wrong_in_row[i / weights.size[kColumn]];
     if (!first) first = unflatten(i, weights.size);
   }
   if (!first && weights.foreign == 0) return judge_heads(problem, weights);
@@ -91,7 +93,8 @@ std::optional<Finding> judge_mask(const Problem& problem, const Weights& weights
   Finding finding{.code = Code::wrong_mask,
                   .message = "the mask is wrong: the queries " + listed(faults),
                   .tensor = "out",
-                  .pass = Pass::forward};
+                  .pass = Pass::forward,
+                  .size = Size{.keys = std::ranges::max(wrong_in_row)}};
   if (first) {
     const Dims& at = *first;
     finding.index = at;

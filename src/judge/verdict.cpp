@@ -111,7 +111,8 @@ void Instrument::read_mask(const Trial& trial, Observation& observation) {
     wrong->cause = values.cause;
     wrong->fit = values.fit;
     wrong->key = values.key;
-    wrong->size = values.size;
+    const int64_t keys = wrong->size.value_or(Size{}).keys;
+    wrong->size.emplace(values.size.value_or(Size{})).keys = keys;
     wrong->heat_map = values.heat_map;
     wrong->notes.push_back(values.notes.at(0));
   }

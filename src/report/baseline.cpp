@@ -36,6 +36,9 @@ bool has_grown(const Finding& stored, const Finding& found) {
   const auto grew = [](double before, double now) { return now > threshold::kGrown * before; };
   const Size& before = *stored.size;
   const Size& now = *found.size;
+  if (before.keys > 0 && grew(static_cast<double>(before.keys), static_cast<double>(now.keys))) return true;
+  // A mask that is wrong beside a right output has no error to compare.
+  if (before.elements == 0) return false;
   return (grew(before.error, now.error) && grew(before.relative, now.relative)) ||
          (grew(before.share, now.share) &&
           grew(static_cast<double>(before.elements), static_cast<double>(now.elements)));

@@ -71,6 +71,7 @@ void fields(auto& field, Size& size) {
   field("relative", size.relative);
   field("elements", size.elements);
   field("share", size.share);
+  field("keys", size.keys);
 }
 
 void fields(auto& field, Finding& finding) {

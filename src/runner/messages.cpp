@@ -18,7 +18,7 @@ void from_json(const nlohmann::json& json, PerRole<T>& value) {
 ATTN_JSON_FIELDS(Note, label, text)
 ATTN_JSON_FIELDS(HeatMap, labels, rows_per_cell, rows, ratios)
 ATTN_JSON_FIELDS(MaskPicture, label, first_row, first_key, expected, recovered)
-ATTN_JSON_FIELDS(Size, error, relative, elements, share)
+ATTN_JSON_FIELDS(Size, error, relative, elements, share, keys)
 ATTN_JSON_FIELDS(Finding, code, message, tensor, index, fit, cause, key, notes, pass, size, lenient, heat_map,
                  mask)
 ATTN_JSON_FIELDS(Figures, tensor, typical, worst, allowance, elements, unchecked)

@@ -167,19 +167,28 @@ bool Casebook::explains(Failure& known, Failure& sighting) {
 
 /// Whether the sighting is far larger than what is left of it with the known fault's trigger alone.
 bool Casebook::stands_out(const Failure& known, const Failure& sighting) {
-  const Symptom now = sighting.symptom();
+  Symptom now = sighting.symptom();
   const Symptom before = known.symptom();
   if (!is_far_larger(now, before)) return false;
-  // Sharp logits magnify any error in the scores or the mask.
-  const bool is_in_scores =
-      before.cause || before.code == Code::wrong_mask || (before.size && before.size->share > 0.01);
-  if (is_in_scores && now.code != Code::non_finite_output &&
-      has_trait(sighting.trial, Trait::logit_values, lab_.plain()))
-    return false;
-  Trial bare = stripped(sighting.trial, known.needs, lab_);
+  if (now.has_nan()) {
+    // A wrong address that meets poison is no other fault than one that meets numbers.
+    Trial clean = sighting.trial;
+    clean.poison = clean.poison.replaced_by(0);
+    if (const Observation left = lab_.examine_changed(clean); left.failed()) now = symptom_of(left);
+  }
+  // Sharp logits magnify any error in the scores or the mask, and a key that is lost among few weighs more.
+  std::vector<Trait> kept = known.needs;
+  const bool of_mask = before.code == Code::wrong_mask;
+  if (!now.has_nan() && (of_mask || before.cause || (before.size && before.size->share > 0.01)))
+    kept.insert(kept.end(), {Trait::huge_logits, Trait::logit_values});
+  if (of_mask && now.code != Code::wrong_mask)
+    kept.insert(kept.end(), {Trait::paged, Trait::ragged, Trait::window, Trait::bias, Trait::uneven_lengths,
+                             Trait::partial_keys});
+  std::erase_if(kept, [&](Trait trait) { return !has_trait(sighting.trial, trait, lab_.plain()); });
+  Trial bare = stripped(sighting.trial, kept, lab_);
   if (bare == sighting.trial) return false;
   const Observation left = lab_.examine_changed(bare);
-  return left.failed() ? is_far_larger(now, symptom_of(left)) : left.passed();
+  return left.failed() ? is_far_larger(now, symptom_of(left)) : left.passed() && is_far_larger(now, before);
 }
 
 /// A forward fault spoils the gradients too, and a slight one can show in them alone.

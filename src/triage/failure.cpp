@@ -27,12 +27,15 @@ bool names_itself(Code code) {
 
 Symptom symptom_of(const Observation& observation) {
   const Finding& finding = observation.finding.value();
+  PerRole<double> excess;
+  for (const Figures& of : observation.figures) excess[parse_role(of.tensor).value()] = of.typical;
   return {.code = finding.code,
           .manner = manner_of(observation),
           .pass = finding.pass.value_or(Pass::forward),
           .tensor = parse_role(finding.tensor),
           .cause = finding.fit,
           .size = finding.size,
+          .excess = excess,
           .detail = finding.fit ? "" : finding.key};
 }
 
@@ -45,12 +48,23 @@ bool look_alike(const Symptom& a, const Symptom& b) {
 }
 
 bool is_far_larger(const Symptom& a, const Symptom& b) {
-  if (a.manner != Manner::values || b.manner != Manner::values || b.code == Code::non_finite_output)
-    return false;
-  if (a.code == Code::non_finite_output) return true;
+  using threshold::kFarLarger;
+  if (a.manner != Manner::values || b.manner != Manner::values || b.has_nan()) return false;
+  if (a.has_nan()) return true;
+  if (!a.size || !b.size) return false;
+  if (a.size->keys > 0 && b.size->keys > 0) return a.size->keys > kFarLarger * b.size->keys;
+  // The LSE has a scale of its own.
+  if (a.tensor && a.tensor != b.tensor && (a.tensor == Role::lse || b.tensor == Role::lse))
+    return b.excess[*a.tensor] > 0 &&
+           a.excess[*a.tensor] > kFarLarger * kFarLarger * std::max(b.excess[*a.tensor], 1.0);
   // An error that is added stays as it is when the values shrink, and one that multiplies keeps its share.
-  return a.size && b.size && a.size->error > threshold::kFarLarger * b.size->error &&
-         a.size->relative > threshold::kFarLarger * b.size->relative;
+  return a.size->error > kFarLarger * b.size->error && a.size->relative > kFarLarger * b.size->relative;
+}
+
+bool Failure::is_slight() const {
+  const Symptom seen = symptom();
+  const bool is_measured = seen.code == Code::mismatch || seen.code == Code::low_precision;
+  return is_measured && largest_typical(observation.figures) < threshold::kSlightError;
 }
 
 bool Failure::is_needed(Trait trait) const { return std::ranges::count(needs, trait) > 0; }

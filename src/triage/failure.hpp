@@ -21,14 +21,19 @@ struct Symptom {
   std::optional<Role> tensor;
   std::optional<Cause> cause;
   std::optional<Size> size;
-  std::string detail;  ///< Tells symptoms of one code apart. It is only ever compared.
+  PerRole<double> excess;  ///< Each result's largest error over its typical allowance.
+  std::string detail;      ///< Tells symptoms of one code apart. It is only ever compared.
+
+  /// An infinite LSE only says that a row was given no weight.
+  bool has_nan() const { return code == Code::non_finite_output && tensor != Role::lse; }
 };
 
 /// The observation must have a finding.
 Symptom symptom_of(const Observation& observation);
 /// Whether two symptoms may be of one fault, sizes and causes aside.
 bool look_alike(const Symptom& a, const Symptom& b);
-/// Whether the first errs by far more. A result that is not finite errs by more than any that is.
+/// Whether the first errs by far more. A result that is not finite errs by more than any that is, and a wrong
+/// mask by its wrong keys.
 bool is_far_larger(const Symptom& a, const Symptom& b);
 
 /// A trial that fails, and what is known of why.
@@ -50,6 +55,8 @@ struct Failure {
   bool stands_out = false;         ///< A known, far smaller fault shows in the same case.
   std::optional<Cause> confirmed;  ///< The cause that a second case fitted too.
 
+  /// Its error is so near to the allowance that it comes and goes with the values.
+  bool is_slight() const;
   Symptom symptom() const { return symptom_of(observation); }
   bool is_needed(Trait trait) const;
   /// The needed trait that names the fault, if it is one of the call.

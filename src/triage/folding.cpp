@@ -10,24 +10,20 @@ struct Side {
   const Failure& failure;
   Symptom symptom;
   Finding finding;
-  std::vector<Trait> needs;  ///< Without `backward`, which the pass says.
+  std::vector<Trait> needs;  ///< Without `backward`, which the pass says. A paged cache counts as ragged.
 
   Side(const Failure& of, const Plain& plain)
       : failure(of), symptom(of.symptom()), finding(conclude(of, plain)), needs(of.needs) {
     std::erase(needs, Trait::backward);
+    std::ranges::replace(needs, Trait::paged, Trait::ragged);
   }
   bool is_of_values() const { return symptom.manner == Manner::values && !failure.blamed(); }
-  bool is_finite() const { return is_of_values() && symptom.code != Code::non_finite_output; }
-  bool needs_values() const {
-    return failure.is_needed(Trait::logit_values) || failure.is_needed(Trait::value_values);
-  }
+  bool is_finite() const { return is_of_values() && !symptom.has_nan(); }
 };
 
-/// Sizes come and go with the case in which a fault is first met.
-bool needs_all_options_of(const Side& more, const Side& fewer) {
-  return std::ranges::all_of(fewer.needs, [&](Trait trait) {
-    return rule_of(trait).kind == TraitRule::Kind::size || more.failure.is_needed(trait);
-  });
+bool shares_culprits(const Side& found, const Side& known) {
+  return std::ranges::all_of(found.failure.culprits,
+                             [&](Role role) { return std::ranges::count(known.failure.culprits, role) > 0; });
 }
 
 bool differ_in_cause(const Side& a, const Side& b) {
@@ -40,7 +36,8 @@ constexpr Rule kRules[] = {
     // One id, or one cause, is one fault.
     [](const Side& found, const Side& known) {
       return found.finding.id() == known.finding.id() ||
-             (found.finding.fit && found.finding.fit == known.finding.fit);
+             (found.symptom.cause && found.symptom.cause == known.symptom.cause &&
+              (!found.failure.blamed() || found.symptom.cause == Cause::strides_ignored));
     },
     // The same symptom under more conditions.
     [](const Side& found, const Side& known) {
@@ -53,7 +50,11 @@ constexpr Rule kRules[] = {
     // What spoils one case with NaN spoils another with finite values, or fits another reading there.
     [](const Side& found, const Side& known) {
       const bool same_needs = found.needs == known.needs && !known.needs.empty();
-      const bool same_values = known.needs_values() && needs_all_options_of(found, known);
+      const auto both_need = [&](Trait trait) {
+        return found.failure.is_needed(trait) && known.failure.is_needed(trait);
+      };
+      const bool same_values = (both_need(Trait::logit_values) || both_need(Trait::value_values)) &&
+                               !differ_in_cause(found, known);
       return found.is_of_values() && known.is_of_values() && found.symptom.pass == known.symptom.pass &&
              (same_needs || (same_values && !found.failure.stands_out));
     },
@@ -61,6 +62,13 @@ constexpr Rule kRules[] = {
     [](const Side& found, const Side& known) {
       return found.failure.blamed() == Trait::unmapped_gaps && known.finding.code == Code::out_of_bounds &&
              known.finding.tensor == found.finding.tensor && known.symptom.pass == found.symptom.pass;
+    },
+    // A tensor whose strides are misread is misread at a stride of 0 too, and across the gaps that we unmap.
+    [](const Side& found, const Side& known) {
+      const std::optional<Trait> blamed = found.failure.blamed();
+      const bool misreads = known.failure.blamed() == Trait::other_strides && !known.finding.loud;
+      return misreads && known.symptom.pass == found.symptom.pass && shares_culprits(found, known) &&
+             (blamed == Trait::unmapped_gaps || (blamed == Trait::broadcast && !found.finding.loud));
     },
     // A read beside a tensor meets poison, or else our guard.
     [](const Side& found, const Side& known) {
@@ -72,10 +80,8 @@ constexpr Rule kRules[] = {
     },
     // An offset that wraps lands on other elements or between them, and only we leave the gaps unmapped.
     [](const Side& found, const Side& known) {
-      const auto is_known = [&](Role role) { return std::ranges::count(known.failure.culprits, role) > 0; };
       return found.failure.blamed() == Trait::far_offset && known.failure.blamed() == Trait::far_offset &&
-             found.symptom.pass == known.symptom.pass && !known.finding.loud &&
-             std::ranges::all_of(found.failure.culprits, is_known);
+             found.symptom.pass == known.symptom.pass && !known.finding.loud && shares_culprits(found, known);
     },
     // A slight error in every case comes near to fitting a shortcut in its mildest ones.
     [](const Side& found, const Side& known) {

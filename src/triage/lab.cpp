@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "core/thresholds.hpp"
 #include "probes/probe.hpp"
 
 namespace attn {
@@ -72,9 +71,7 @@ Attempt Lab::attempt(Failure& failure, Trial changed, Likeness likeness) {
 }
 
 Attempt Lab::attempt_closely(Failure& failure, Trial changed, Likeness likeness) {
-  const std::vector<Figures>& figures = failure.observation.figures;
-  const bool is_slight = failure.symptom().code != Code::non_finite_output && !figures.empty() &&
-                         largest_typical(figures) < threshold::kSlightError && !changed.subject.source;
+  const bool is_slight = failure.is_slight() && !changed.subject.source;
   Attempt result = attempt(failure, changed, likeness);
   for (int other = 0; other < 2 && result == Attempt::gone && is_slight; ++other) {
     ++changed.subject.recipe.seed;

@@ -66,7 +66,11 @@ class Shrinker {
       const bool lone = dimension == batch ? problem().batch == 1 : problem().heads == 1;
       if (lone && size_along(first_, dimension) > 1) failure_.irrelevant_sizes.push_back(dimension);
     }
-    for (const Dimension dimension : {batch, kv_heads, group}) explain_count(dimension);
+    // A slight error passes in a smaller case by chance.
+    if (failure_.is_slight()) return;
+    // A stride shows only along an axis of more than one element.
+    const int64_t least = failure_.culprits.empty() ? 2 : 3;
+    for (const Dimension dimension : {batch, kv_heads, group}) explain_count(dimension, least);
     if (failure_.is_needed(Trait::wide_window)) explain_threshold(window);
     const size_t known = failure_.bounds.size();
     if (problem().q_len == problem().kv_len && explain_length(length) && lab_.plain().same_length) return;
@@ -110,7 +114,9 @@ class Shrinker {
     if (lab_.attempt(candidate, trial, likeness) != Attempt::holds) return false;
     // With one key, many faults show in the LSE alone, which tells a user less.
     if (candidate.symptom().tensor == Role::lse && failure_.symptom().tensor != Role::lse) return false;
-    if (candidate.symptom().pass > failure_.symptom().pass) return false;
+    if (candidate.symptom().pass > failure_.symptom().pass ||
+        (candidate.is_slight() && !failure_.is_slight()))
+      return false;
     failure_ = std::move(candidate);
     return true;
   }
@@ -144,10 +150,10 @@ class Shrinker {
     return true;
   }
 
-  void explain_count(Dimension dimension) {
+  void explain_count(Dimension dimension, int64_t least) {
     const int64_t count = size_along(problem(), dimension);
     const bool is_said = count >= 65536 || (dimension == group && count == 2);
-    if (count >= 2 && !is_said && look_at(dimension, count - 1) == Attempt::gone)
+    if (count >= least && !is_said && look_at(dimension, count - 1) == Attempt::gone)
       note(dimension, Bound::Kind::above, count - 1);
   }
 

@@ -1,0 +1,113 @@
+#include "explore/plan.hpp"
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <set>
+
+#include "explore/questions.hpp"
+#include "explore/survey.hpp"
+#include "explore/tally.hpp"
+#include "tests/fake_runner.hpp"
+
+namespace attn {
+namespace {
+
+Space space_of(FakeRunner& runner, Report& report, const Pins& pins = {}) {
+  const SurveyCall call = [&](const Trial& trial) {
+    const Observation observation = runner.run(trial);
+    tally(trial, observation, report);
+    return observation;
+  };
+  return survey(runner, pins, find_plain_problem(runner, pins, call, report).value(), call, report);
+}
+
+std::vector<Trial> trials_of(const Space& space, uint64_t seed = 0) {
+  std::vector<Trial> trials;
+  for (const PlannedCase& planned : make_plan(space, {}, seed))
+    trials.insert(trials.end(), planned.begin(), planned.end());
+  return trials;
+}
+
+std::set<std::string> probes_of(const std::vector<Trial>& trials) {
+  std::set<std::string> probes;
+  for (const Trial& trial : trials) probes.insert(trial.probe);
+  return probes;
+}
+
+TEST(Plan, OnlyItsValuesDependOnTheSeed) {
+  FakeRunner runner([](const Trial&) { return passing(); });
+  Report report;
+  const Space space = space_of(runner, report);
+  const std::vector<Trial> first = trials_of(space, 1);
+  const std::vector<Trial> second = trials_of(space, 2);
+  ASSERT_EQ(first.size(), second.size());
+  for (size_t i = 0; i < first.size(); ++i) {
+    EXPECT_EQ(describe(first[i].problem()), describe(second[i].problem()));
+    EXPECT_EQ(first[i].placements, second[i].placements);
+    EXPECT_NE(first[i].subject.recipe.seed, second[i].subject.recipe.seed);
+  }
+}
+
+TEST(Plan, ReachesProductionSizesEvenForAKernelThatCompiles) {
+  std::vector<std::vector<Trial>> plans;
+  for (const double compile_seconds : {0, 6}) {
+    FakeRunner runner([=](const Trial&) { return Observation{.compile_seconds = compile_seconds}; });
+    Report report;
+    for (const Trial& trial : plans.emplace_back(trials_of(space_of(runner, report))))
+      tally(trial, passing(), report);
+    for (const auto& [axis, size] :
+         {std::pair{"q_len", 32768}, {"kv_len", 32768}, {"group", 64}, {"window", 4096}, {"batch", 65536}})
+      EXPECT_GE(report.coverage.largest[axis], size) << axis;
+  }
+  EXPECT_EQ(probes_of(plans[0]), probes_of(plans[1]));
+  EXPECT_LT(2 * plans[1].size(), plans[0].size());
+}
+
+TEST(Plan, TheSurveysRefusalsAreCountedAndAnswerTheirQuestion) {
+  FakeRunner runner([](const Trial& trial) {
+    return trial.problem().windowed() ? Observation{.outcome = Outcome::refused, .reason = "no window of 31"}
+                                      : passing();
+  });
+  Report report;
+  for (const Trial& trial : trials_of(space_of(runner, report))) EXPECT_FALSE(trial.problem().windowed());
+  EXPECT_EQ(report.coverage.refusals["no window of 31"], 1);
+  ASSERT_EQ(report.coverage.plan.size(), 1);
+  EXPECT_EQ(std::pair(report.coverage.plan[0].topic, report.coverage.plan[0].answer),
+            std::pair(std::string("window"), Answer::refused));
+}
+
+TEST(Questions, OnlyATrialThatWasJudgedAnswersWhatTheUserPinned) {
+  const Trial trial{.subject = {{.head_dim = 80, .v_dim = 80}}};
+  const auto verdict_after = [&](const Observation& observation, const Pins& pins) {
+    Report report;
+    require_pins(pins, report.coverage);
+    pose_questions(trial, report.coverage);
+    answer_questions(trial, observation, report.coverage);
+    return report.verdict();
+  };
+  const Pins pinned{.head_dims = {80}};
+  EXPECT_EQ(verdict_after(passing(), pinned), Verdict::pass);
+  EXPECT_EQ(verdict_after(passing(), {.head_dims = {80, 96}}), Verdict::inconclusive);
+  EXPECT_EQ(verdict_after({.outcome = Outcome::refused}, {}), Verdict::pass);
+  EXPECT_EQ(verdict_after({.outcome = Outcome::refused}, pinned), Verdict::inconclusive);
+  EXPECT_EQ(verdict_after({.outcome = Outcome::skipped}, {}), Verdict::inconclusive);
+  EXPECT_EQ(verdict_after({.blunt = true}, {}), Verdict::inconclusive);
+}
+
+TEST(Questions, AReportThatAskedNothingIsNoPass) { EXPECT_EQ(Report{}.verdict(), Verdict::inconclusive); }
+
+TEST(Questions, ARunThatTheUserCutShortPassesUnlessItIsStrict) {
+  Report report{.coverage = {.plan = {{"the far probe"}}, .planned_cases = 9, .planned_cases_run = 4}};
+  EXPECT_EQ(report.verdict(), Verdict::pass);
+  EXPECT_EQ(report.coverage.unanswered(),
+            (std::vector<std::string>{"the far probe", "5 of the plan's 9 cases"}));
+  report.strict = true;
+  EXPECT_EQ(report.verdict(), Verdict::inconclusive);
+  report.strict = false;
+  report.coverage.planned_cases_run = 9;
+  EXPECT_EQ(report.verdict(), Verdict::inconclusive);
+}
+
+}  // namespace
+}  // namespace attn

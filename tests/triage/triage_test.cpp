@@ -1,0 +1,215 @@
+#include <gtest/gtest.h>
+
+#include <algorithm>
+
+#include "report/needs.hpp"
+#include "tests/fake_runner.hpp"
+#include "triage/casebook.hpp"
+
+namespace attn {
+namespace {
+
+using Change = std::function<void(Trial&)>;
+using Names = std::vector<std::string>;
+
+/// fp16, batch 2, 4 heads on 2, 97 x 97, causal, backward.
+Trial usual(const Change& change = [](Trial&) {}) {
+  Trial trial{.subject = {{DType::f16, 2, 4, 2, 97, 97, 64, 64, true, Align::top_left}}};
+  trial.problem().backward = true;
+  change(trial);
+  return trial;
+}
+
+Trial with_values(Family family, float level) {
+  return usual([&](Trial& t) { t.subject.recipe = {family, level}; });
+}
+
+Trial with_window() {
+  return usual([](Trial& t) { t.problem().window_left = 7; });
+}
+
+Trial with_far(Role role) {
+  return usual([&](Trial& t) { t.placements[role] = {.far_axis = kBatch, .far_reach = int64_t{1} << 32}; });
+}
+
+bool is_far(const Trial& trial, Role role) { return trial.placements[role].far_reach >= int64_t{1} << 31; }
+
+std::vector<Finding> findings_of(FakeRunner& runner, std::vector<Trial> trials, const Pins& pins = {}) {
+  Lab lab(runner, true, pins);
+  Casebook casebook(lab);
+  for (Trial& trial : trials) {
+    const Observation observation = casebook.examine(trial);
+    casebook.consider(trial, observation, 0);
+  }
+  casebook.fold();
+  casebook.shrink_each(60, [](const Casebook::Entry&) {});
+  casebook.fold();
+  std::vector<Finding> findings;
+  for (const Casebook::Entry& entry : casebook.entries())
+    findings.push_back(conclude(entry.failure, lab.plain()));
+  return findings;
+}
+
+std::vector<Finding> findings_of(const FakeRunner::Behaviour& behaviour, const std::vector<Trial>& trials) {
+  FakeRunner runner(behaviour);
+  return findings_of(runner, trials);
+}
+
+std::string note(const Finding& finding, const std::string& label) {
+  const auto found = std::ranges::find(finding.notes, label, &Note::label);
+  return found == finding.notes.end() ? "" : found->text;
+}
+
+TEST(Traits, EachHasWords) {
+  for (const TraitRule& rule : trait_rules()) EXPECT_STRNE(name_in_words(rule.trait), "") << rule.name;
+}
+
+TEST(Triage, TheHeadlineHoldsTheTriggerAndTheFlagThatDeclaresIt) {
+  const auto kernel = [](const Trial& t) { return t.problem().q_len > 2048 ? wrong(1) : passing(); };
+  const auto findings = findings_of(kernel, {usual([](Trial& t) { t.problem().q_len = 32833; })});
+  ASSERT_EQ(findings.size(), 1);
+  EXPECT_EQ(findings[0].message, "out is wrong, with q-len above 2,048");
+  EXPECT_EQ(findings[0].trigger, Names{"long-queries"});
+  EXPECT_TRUE(note(findings[0], "declare").starts_with("--requires max-queries=2048"));
+  EXPECT_TRUE(note(findings[0], "case").starts_with("bf16, batch 1, 1 head, 2049 x 8, head size 8"));
+}
+
+TEST(Triage, ReachFollowsTheMildestValuesThatFail) {
+  for (const auto& [limit, reach] : {std::pair{100.F, Reach::edge}, {5000.F, Reach::extreme}}) {
+    const auto kernel = [limit = limit](const Trial& t) {
+      return shapes_logits(t.subject.recipe) && -t.subject.recipe.level > limit ? wrong(1) : passing();
+    };
+    const auto findings = findings_of(kernel, {with_values(Family::shifted_logits, -1e5)});
+    ASSERT_EQ(findings.size(), 1);
+    EXPECT_EQ(std::pair(findings[0].reach, findings[0].is_error()), std::pair(reach, reach == Reach::edge));
+  }
+}
+
+TEST(Triage, AnExtremeShapeIsAWarningOnlyIfItFailsCleanly) {
+  const Trial many = usual([](Trial& t) {
+    t.problem().heads = t.problem().kv_heads = 65536, t.problem().q_len = t.problem().kv_len = 4;
+  });
+  for (const Code code : {Code::launch_failed, Code::crash}) {
+    const auto kernel = [code](const Trial& t) {
+      return t.problem().heads > 65535 ? failing(code) : passing();
+    };
+    const Finding finding = findings_of(kernel, {many}).at(0);
+    EXPECT_EQ(std::pair(finding.reach, finding.is_error()), std::pair(Reach::extreme, code == Code::crash));
+  }
+}
+
+TEST(Triage, NoErrorHidesBehindAWarning) {
+  const auto kernel = [](const Trial& t) {
+    const Recipe& recipe = t.subject.recipe;
+    return has_huge_logits(recipe) || (recipe.family == Family::sloped_logits && !recipe.normal_qk)
+               ? wrong(1)
+               : passing();
+  };
+  const auto findings = findings_of(
+      kernel, {with_values(Family::shifted_logits, -1e5), with_values(Family::sloped_logits, 100)});
+  EXPECT_EQ(std::ranges::count_if(findings, &Finding::is_error), 1);
+}
+
+TEST(Triage, ShrinkingKeepsToThePinsAndClaimsNothingOfThem) {
+  FakeRunner runner([](const Trial&) { return wrong(1); });
+  const Finding finding = findings_of(runner, {usual()}, {.dtypes = {DType::f16}, .causal = true}).at(0);
+  for (const Trial& trial : runner.trials)
+    EXPECT_TRUE(trial.problem().causal && trial.problem().dtype == DType::f16);
+  EXPECT_EQ(note(finding, "needs"),
+            "nothing special; backward, grouped heads, batch and heads do not matter");
+}
+
+TEST(Triage, OneFaultIsOneFindingWhateverElseTheCaseHas) {
+  const auto kernel = [](const Trial& t) { return t.problem().causal ? wrong(0.1) : passing(); };
+  const auto findings =
+      findings_of(kernel, {with_window(), usual(), with_far(Role::k), with_values(Family::flat, 1024)});
+  ASSERT_EQ(findings.size(), 1);
+  EXPECT_EQ(findings[0].trigger, Names{"causal"});
+}
+
+TEST(Triage, ALargeFaultStandsOutFromASmallOneInEveryCase) {
+  const auto kernel = [](const Trial& t) { return wrong(t.problem().windowed() ? 1 : 0.02); };
+  const auto findings = findings_of(kernel, {usual(), with_window(), with_window()});
+  ASSERT_EQ(findings.size(), 2);
+  EXPECT_EQ(findings[1].trigger, Names{"window"});
+}
+
+TEST(Triage, ACrashAndASilentWrongResultAreTwo) {
+  const auto kernel = [](const Trial& t) {
+    return is_far(t, Role::v) ? failing(Code::crash) : (is_far(t, Role::k) ? wrong(1) : passing());
+  };
+  const auto findings = findings_of(kernel, {with_far(Role::k), with_far(Role::v)});
+  ASSERT_EQ(findings.size(), 2);
+  EXPECT_EQ(std::pair(findings[0].tensor, findings[0].loud), std::pair(std::string("k"), false));
+  EXPECT_EQ(std::pair(findings[1].tensor, findings[1].loud), std::pair(std::string("v"), true));
+  EXPECT_NE(findings[0].id(), findings[1].id());
+}
+
+TEST(Triage, AForwardAndABackwardFaultAreTwo) {
+  const auto kernel = [](const Trial& t) {
+    if (is_far(t, Role::k)) return failing(Code::crash);
+    return is_far(t, Role::v) && t.problem().backward ? failing(Code::crash, Pass::backward) : passing();
+  };
+  EXPECT_EQ(findings_of(kernel, {with_far(Role::k), with_far(Role::v)}).size(), 2);
+}
+
+TEST(Triage, ACauseMustFitASecondCase) {
+  const auto always = [](const Trial&) { return wrong(1, Role::out, Cause::lost_key); };
+  EXPECT_EQ(findings_of(always, {usual()}).at(0).fit, Cause::lost_key);
+  const auto when_tiny = [](const Trial& t) {
+    return t.problem().kv_len <= 8 ? wrong(1, Role::out, Cause::lost_key) : wrong(1);
+  };
+  const Finding finding = findings_of(when_tiny, {usual()}).at(0);
+  EXPECT_FALSE(finding.fit);
+  EXPECT_EQ(finding.cause, "");
+}
+
+TEST(Triage, AShortcutExcusesOnlyWhatTheJudgeSaysItCan) {
+  const auto kernel = [](const Trial& t) {
+    Observation rounding = wrong(0.01, Role::out, Cause::scaled_in_16_bits);
+    rounding.finding->code = Code::low_precision;
+    if (shapes_values(t.subject.recipe)) return wrong(1);
+    return shapes_logits(t.subject.recipe) && t.shortcuts.empty() ? wrong(0.3) : rounding;
+  };
+  const auto findings =
+      findings_of(kernel, {with_values(Family::large_logits, 16), with_values(Family::offset, 3)});
+  ASSERT_EQ(findings.size(), 2);
+  EXPECT_EQ(findings[0].code, Code::low_precision);
+  EXPECT_EQ(findings[1].trigger, Names{"value-values"});
+}
+
+TEST(Triage, ASlowKernelIsNoHang) {
+  FakeRunner* self = nullptr;
+  FakeRunner slow(
+      [&](const Trial&) { return self->patience == Patience::generous ? passing() : failing(Code::hang); });
+  self = &slow;
+  EXPECT_TRUE(findings_of(slow, {usual(), usual()}).empty());
+  EXPECT_EQ(slow.trials.size(), 3);
+  const auto hanging = [](const Trial& t) { return t.problem().causal ? failing(Code::hang) : passing(); };
+  EXPECT_EQ(findings_of(hanging, {usual()}).at(0).code, Code::hang);
+}
+
+TEST(Triage, AFailureThatDoesNotRepeatIsNoRace) {
+  for (const Observation& later :
+       {passing(), Observation{.outcome = Outcome::undecided, .reason = "KeyError"}}) {
+    int calls = 0;
+    const Finding finding =
+        findings_of([&](const Trial&) { return calls++ == 0 ? wrong(1) : later; }, {usual()}).at(0);
+    EXPECT_EQ(std::pair(finding.code, finding.is_error()), std::pair(Code::unrepeatable, true));
+    EXPECT_EQ(note(finding, "rerun"), later.reason);
+  }
+}
+
+TEST(Triage, AnExceptionInADtypeThatNeverWorksIsARefusal) {
+  const auto only_fp32 = [](const Trial& t) {
+    return t.problem().dtype == DType::f32 ? passing() : failing(Code::exception);
+  };
+  EXPECT_TRUE(findings_of(only_fp32, {usual()}).empty());
+  const auto only_tiles = [](const Trial& t) {
+    return t.problem().kv_len % 64 == 0 ? passing() : failing(Code::exception);
+  };
+  EXPECT_EQ(findings_of(only_tiles, {usual()}).at(0).message, "exception, with kv-len not a multiple of 64");
+}
+
+}  // namespace
+}  // namespace attn
