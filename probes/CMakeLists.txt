@@ -1,4 +1,4 @@
 attn_layer(probes
-  SOURCES batch.cpp bounds.cpp dropout.cpp empty.cpp far.cpp history.cpp large.cpp layout.cpp limits.cpp mask.cpp
+  SOURCES batch.cpp bounds.cpp calls.cpp dropout.cpp empty.cpp far.cpp history.cpp large.cpp layout.cpp limits.cpp mask.cpp
           options.cpp pages.cpp poison.cpp probe.cpp race.cpp registry.cpp stream.cpp values.cpp
   USES attn_core attn_runner)

@@ -21,6 +21,7 @@ const std::vector<Probe>& all_probes() {
                                          poison_probe(),
                                          layout_probe(),
                                          history_probe(),
+                                         calls_probe(),
                                          dropout_probe(),
                                          far_probe(),
                                          race_probe(),

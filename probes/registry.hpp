@@ -7,6 +7,7 @@ namespace attn {
 // One for each file in this folder.
 Probe batch_probe();
 Probe bounds_probe();
+Probe calls_probe();
 Probe dropout_probe();
 Probe empty_probe();
 Probe far_probe();

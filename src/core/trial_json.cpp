@@ -84,6 +84,9 @@ void require_sound(const Trial& trial) {
     for (int axis = 0; axis < 4; ++axis)
       sound = sound && nan->index[axis] >= 0 && nan->index[axis] < size[axis];
   }
+  constexpr int64_t kMostEdits = 4096;
+  sound = sound && trial.subject.edits >= 0 && trial.subject.edits <= kMostEdits && trial.frozen.size() < 3 &&
+          std::ranges::all_of(trial.frozen, [](Role role) { return role <= Role::v; });
   if (!sound) throw InputError("the stored trial places a tensor or a value out of range");
   for (const Trial& earlier : trial.earlier) require_sound(earlier);
 }

@@ -3,12 +3,17 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <utility>
 
+#include "judge/narrow_lse.hpp"
 #include "judge/readout.hpp"
 #include "judge/scan.hpp"
 
 namespace attn {
 namespace {
+
+/// Beyond it, a new process takes over.
+constexpr int64_t kMostHeld = 512 << 20;
 
 constexpr auto kInputs = [] {
   std::array<Role, kValueInputs.size() + kIndexInputs.size()> roles{};
@@ -27,17 +32,77 @@ Instrument::Instrument(Device& device, const AttnKernel& kernel, const Abilities
                        Listener& listener, bool for_sanitizer)
     : device_(device),
       abilities_(abilities),
-      stage_(device, abilities.alignment, for_sanitizer),
+      stage_(device, abilities.alignment, for_sanitizer,
+             [kernel](std::span<std::byte> memory) {
+               return kernel.holds != nullptr && kernel.holds(kernel.self, memory.data(), memory.size()) != 0;
+             }),
       caller_(device, kernel, abilities, stage_, listener),
       assessor_(device) {}
 
 Observation Instrument::run(const Trial& trial) {
+  if (caller_.held_bytes() > kMostHeld) {
+    return {.outcome = Outcome::undecided,
+            .reason = "the kernel holds on to too many inputs of earlier calls",
+            .fatal = true};
+  }
+  caller_.begin_series();
+  staged_.reset();
+  if (bytes_of(trial) > int64_t{4} << 30) assessor_.forget();
+  Earlier earlier = run_earlier(trial);
+  for (int64_t edits = 0; trial.stepwise && edits < trial.subject.edits; ++edits) {
+    Trial step = trial;
+    step.subject.edits = edits;
+    step.subject.source.reset();
+    step.reruns = {};
+    Observation observation = run_call(step, std::exchange(earlier, {}));
+    if (observation.failed()) observation.step = edits;
+    if (!observation.passed()) return observation;
+  }
+  Observation observation = run_call(trial, earlier);
+  if (trial.stepwise && observation.failed()) observation.step = trial.subject.edits;
+  if (observation.passed() && !observation.finding && reuses_result(trial)) {
+    observation.finding = {.code = Code::history_dependent,
+                           .message = "the result lives until the next call, which returns the same memory",
+                           .tensor = "out",
+                           .key = "reused",
+                           .pass = Pass::forward,
+                           .lenient = true};
+  }
+  return observation;
+}
+
+/// Only trials that show it in any process are asked, so that the finding can be repeated.
+bool Instrument::reuses_result(const Trial& trial) {
+  constexpr int64_t kFirstCalls = 4;
+  if (!trial.judged) return false;
+  if (!trial.earlier.empty() || trial.interleaved || (trial.stepwise && trial.subject.edits > 0))
+    return caller_.reused_result();
+  if (trial.probe != "reference") return false;
+  // In a new process, the call may have been the first of its shape.
+  if (abilities_.has(ATTN_SAME_OBJECTS) && caller_.calls() <= kFirstCalls && !caller_.reused_result())
+    caller_.call(trial, {.inspect = false});
+  return caller_.reused_result();
+}
+
+bool Instrument::set_stage(const Trial& call, Stage::Variation variation) {
+  const bool in_place = call.same_objects && staged_ && staged_->problem() == call.problem() &&
+                        staged_->placements == call.placements &&
+                        staged_->natural_order == call.natural_order;
+  if (in_place) {
+    stage_.write_inputs(call);
+  } else {
+    stage_.set(call, variation);
+  }
+  staged_ = call;
+  return in_place;
+}
+
+Observation Instrument::run_call(const Trial& trial, Earlier earlier) {
   last_.reset();
   race_.reset();
   dropout_keep_ = {};
-  if (bytes_of(trial) > int64_t{4} << 30) assessor_.forget();
-  const Earlier earlier = run_earlier(trial);
-  stage_.set(trial, {});
+  // The same tensors include those for the results.
+  if (set_stage(trial, {})) earlier = {};
   if (!trial.judged) return caller_.call(trial);
   Observation observation;
   if (trial.problem().dropout > 0 && !read_dropout(trial, observation)) return observation;
@@ -80,8 +145,9 @@ Observation Instrument::run(const Trial& trial) {
 
 Instrument::Earlier Instrument::run_earlier(const Trial& trial) {
   Earlier last;
-  for (const Trial& earlier : trial.earlier) {
-    stage_.set(earlier, {.other_results = true});
+  for (Trial earlier : trial.earlier) {
+    earlier.same_objects = trial.same_objects;
+    set_stage(earlier, {.other_results = true});
     caller_.call(earlier, {.inspect = false});
     last = {caller_.tensors(), hash(caller_.tensors(), kOutputs)};
   }
@@ -133,12 +199,19 @@ bool Instrument::read_dropout(const Trial& trial, Observation& observation) {
 
 std::pair<Problem, Tensors> Instrument::last_call(const Trial& trial) const {
   std::pair call{trial.problem(), caller_.tensors()};
-  call.first.backward = call.second[Role::dq].present;
+  call.first.backward = call.second[Role::dq] || call.second[Role::dk] || call.second[Role::dv];
+  if (caller_.narrow_lse()) call.second[Role::lse] = unrounded_lse_.view;
   call.second[Role::dropout_keep] = dropout_keep_.view;
   return call;
 }
 
 Assessment Instrument::assess(const Trial& trial, bool replay) {
+  if (const auto dtype = caller_.narrow_lse()) {
+    unrounded_lse_ = {};
+    const auto [problem, tensors] = last_call(trial);
+    if (!trial.sampled)
+      unrounded_lse_ = unround_lse(device_, problem, tensors, caller_.tensors()[Role::lse], *dtype);
+  }
   const auto [problem, tensors] = last_call(trial);
   return assessor_.assess(problem, tensors,
                           {.sampled = trial.sampled,

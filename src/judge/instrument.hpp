@@ -40,6 +40,11 @@ class Instrument {
     PerRole<uint64_t> hashes;
   };
   Earlier run_earlier(const Trial& trial);
+  /// The trial's own call, or one of its steps.
+  Observation run_call(const Trial& trial, Earlier earlier);
+  /// Returns whether the call stays in the very tensors of the one before.
+  bool set_stage(const Trial& call, Stage::Variation variation);
+  bool reuses_result(const Trial& trial);
   bool read_dropout(const Trial& trial, Observation& observation);
   PerRole<uint64_t> hash(const Tensors& tensors, std::span<const Role> roles, bool first_entry = false);
   /// The problem as far as the kernel took it, and its tensors with the dropout mask.
@@ -59,9 +64,11 @@ class Instrument {
   Caller caller_;
   Assessor assessor_;
 
-  std::optional<Trial> last_;  ///< Whose results are on the stage.
+  std::optional<Trial> staged_;  ///< The latest call of the trial that is running.
+  std::optional<Trial> last_;    ///< Whose results are on the stage.
   uint64_t inputs_hash_ = 0;
   Tensor dropout_keep_;
+  Tensor unrounded_lse_;
   /// Beside the bad run on the stage.
   struct Race {
     Role role;

@@ -48,6 +48,16 @@ Reason broken_by_options(const Abilities& a, const Problem& p) {
   return std::nullopt;
 }
 
+Reason broken_by_calling(const Abilities& a, const Trial& trial) {
+  const bool has_mode = trial.grad_mode != GradMode::enabled;
+  if (has_mode && trial.problem().backward) return "no backward pass follows a call without gradients";
+  if ((has_mode || !trial.frozen.empty()) && !a.has(ATTN_GRAD_MODES))
+    return "the kernel does not declare grad modes";
+  if (trial.interleaved && !a.has(ATTN_INTERLEAVED)) return "the kernel does not declare interleaved calls";
+  if (trial.same_objects && !a.has(ATTN_SAME_OBJECTS)) return "the kernel takes no tensor objects";
+  return std::nullopt;
+}
+
 Reason broken_by_placement(const Abilities& a, const Trial& trial, const Trial& contiguous, Role role) {
   const TensorView view = view_of(trial, role);
   const Dims natural = site_of(contiguous, role).stride;
@@ -160,6 +170,7 @@ std::vector<std::string> feature_names(uint64_t features) {
 }
 
 Reason broken_limit(const Abilities& abilities, const Trial& trial) {
+  if (Reason reason = broken_by_calling(abilities, trial)) return reason;
   if (Reason reason = broken_by_options(abilities, trial.problem())) return reason;
   if (Reason reason = broken_by_sizes(abilities, trial.problem())) return reason;
   const Trial contiguous{.subject = {trial.problem()}, .natural_order = abilities.natural_order()};

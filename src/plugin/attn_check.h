@@ -18,15 +18,20 @@ extern "C" {
 typedef int32_t AttnStatus;
 enum {
   ATTN_OK = 0,
-  ATTN_REFUSED = 1,  /* The kernel does not take this call. No defect. */
-  ATTN_ERROR = 2,    /* A launch failed. Return your own: each copy of cudart has its own last error. */
-  ATTN_UNDECIDED = 3 /* Something unrelated to the kernel's correctness stopped it, such as full memory. */
+  ATTN_REFUSED = 1,   /* The kernel does not take this call. No defect. */
+  ATTN_ERROR = 2,     /* A launch failed. Return your own: each copy of cudart has its own last error. */
+  ATTN_UNDECIDED = 3, /* Something unrelated to the kernel's correctness stopped it, such as full memory. */
+  ATTN_INVALID_OUTPUT = 4, /* What a wrapped kernel returned cannot be its `out`. */
+  ATTN_RAISED = 5,         /* An exception that is no refusal. The message has its traceback from line 2. */
+  ATTN_OK_REUSED = 6,      /* As ATTN_OK, but `out` took the memory that the previous call returned. */
+  ATTN_NEEDS_RESTART = 7   /* Earlier calls left state that is no fault, but is in this call's way. */
 };
 
 enum { ATTN_F32 = 0, ATTN_F16 = 1, ATTN_BF16 = 2, ATTN_E4M3 = 3, ATTN_BOOL = 4, ATTN_I32 = 5, ATTN_F64 = 6 };
 enum { ATTN_CPU = 0, ATTN_CUDA = 1 };
 enum { ATTN_FORWARD = 0, ATTN_BACKWARD = 1 };
 enum { ATTN_OUT = 0, ATTN_LSE = 1, ATTN_DQ = 2, ATTN_DK = 3, ATTN_DV = 4 };
+enum { ATTN_GRAD_ENABLED = 0, ATTN_NO_GRAD = 1, ATTN_INFERENCE = 2 };
 
 /* Bits of AttnInfo.features. */
 enum {
@@ -48,7 +53,10 @@ enum {
   ATTN_VARLEN = 1 << 15,
   ATTN_PAGED = 1 << 16,
   ATTN_SEQUSED = 1 << 17,
-  ATTN_OWN_OUTPUTS = 1 << 18 /* The kernel allocates its results, and hands them to AttnHost.deliver. */
+  ATTN_OWN_OUTPUTS = 1 << 18, /* The kernel allocates its results, and hands them to AttnHost.deliver. */
+  ATTN_INTERLEAVED = 1 << 19, /* AttnCall.nested */
+  ATTN_GRAD_MODES = 1 << 20,  /* AttnCall.grad_mode and AttnCall.frozen */
+  ATTN_SAME_OBJECTS = 1 << 21 /* AttnCall.series and AttnTensor.contents */
 };
 
 /* Bits of AttnInfo.needs. Calls that break one are never made. */
@@ -68,6 +76,7 @@ typedef struct AttnTensor {
   int32_t dtype;
   int64_t size[4];
   int64_t stride[4];
+  uint64_t contents; /* Of an input in a series of calls: changes when its elements do. Otherwise 0. */
 } AttnTensor;
 
 /* What attn-check offers to a kernel. The functions stay valid while the plug-in is loaded, on any thread. */
@@ -78,10 +87,13 @@ typedef struct AttnHost {
   int32_t wants_allocations;
   void* (*allocate)(void* self, size_t bytes, size_t alignment); /* NULL when memory is full. */
   void (*release)(void* self, void* data);                       /* May be called with work still queued. */
-  /* With ATTN_OWN_OUTPUTS: validates a result, and queues a copy of it on the call's stream. */
+  /* Validates a result, and queues a copy of it on the call's stream. NULL says that it is missing. A
+   * backward pass may deliver out and lse again, to show that it left them alone. */
   AttnStatus (*deliver)(void* self, int32_t output, const AttnTensor* tensor);
   /* Says that the last `seconds` went into compiling, so that they count against no timeout or budget. */
   void (*compiling)(void* self, double seconds);
+  /* A sentence for the report, free of sizes, on something that the call leaves unbound or unjudged. */
+  void (*remark)(void* self, const char* text);
 } AttnHost;
 
 /* One call. Absent tensors are NULL. With d = 0 (top-left) or kv_len - q_len (bottom-right) of a sequence,
@@ -129,6 +141,11 @@ typedef struct AttnCall {
   const AttnTensor* q_descale;   /* (batch, kv_heads, 1, 1) fp32, with e4m3 inputs */
   const AttnTensor* k_descale;
   const AttnTensor* v_descale;
+
+  int32_t nested;    /* Both passes of this call come between the two of another, which has other memory. */
+  int32_t grad_mode; /* Backward follows only ATTN_GRAD_ENABLED. */
+  uint32_t frozen;   /* 1 << ATTN_DQ | ...: gradients that are not wanted, and not looked at. */
+  uint64_t series;   /* Calls with one number, unless 0, get the same tensor objects for the same memory. */
 } AttnCall;
 
 /* Zeroed by attn-check and filled by `describe`. A limit left at 0 is no limit. */
@@ -156,8 +173,11 @@ typedef struct AttnKernel {
   AttnStatus (*backward)(void* self, const AttnCall* call); /* May be NULL. */
   /* For kernels that Python can call: writes to `message` the source of a function `attention(q, k, v, ...)`
    * that makes this call. It takes (batch, head, row, column) tensors, and the others by the names of their
-   * fields here, and returns `out`. May be NULL. */
+   * fields here, and returns `out` or `(out, lse)`. May be NULL. */
   AttnStatus (*python_source)(void* self, const AttnCall* call);
+  /* Whether the kernel still refers to a tensor of an earlier call that begins in this range. Such memory
+   * stays mapped, and is not given out again. Never asked between two passes. May be NULL. */
+  int32_t (*holds)(void* self, const void* begin, size_t bytes);
 } AttnKernel;
 
 /* `variant` is what follows "+" in the kernel's name, or "". Returns NULL for an unknown variant. */

@@ -87,6 +87,8 @@ Observation Supervisor::run(const Trial& trial) {
                 observation.finding ? observation.finding->message : observation.reason);
   compile_seconds_ += observation.compile_seconds;
   if (observation.fatal) restart();
+  // What stood in the way may have been left by the worker's earlier calls.
+  if (observation.fatal && observation.outcome == Outcome::undecided && !fresh) return run(trial);
   return observation;
 }
 

@@ -9,6 +9,7 @@
 #include "core/slots.hpp"
 #include "core/stopwatch.hpp"
 #include "core/text.hpp"
+#include "stage/failure.hpp"
 
 namespace attn {
 namespace {
@@ -20,25 +21,30 @@ std::span<const Role> results_of(Pass pass) {
   return pass == Pass::forward ? std::span<const Role>(kForwardResults) : kBackwardResults;
 }
 
-/// Text that would differ between two runs is no part of a key.
-std::string without_numbers(std::string text) {
-  text = text.substr(0, std::min<size_t>(text.find('\n'), 60));
-  std::erase_if(text, [](char letter) { return letter >= '0' && letter <= '9'; });
-  return text;
-}
-
-Finding failure_from(const std::string& message) {
-  for (const auto& [prefix, code] : {std::pair{std::string_view("invalid output: "), Code::invalid_output},
-                                     {"history: ", Code::history_dependent}}) {
-    if (message.starts_with(prefix))
-      return {.code = code, .message = message.substr(prefix.size()), .tensor = "out"};
-  }
-  return {.code = Code::launch_failed,
-          .message = "the kernel took the call, then failed: " + message.substr(0, message.find('\n')),
-          .key = without_numbers(message)};
+/// Another layer of a model: the same shapes, with other values.
+Trial other_layer(const Trial& trial) {
+  Trial other{.subject = {trial.problem(), trial.subject.recipe},
+              .natural_order = trial.natural_order,
+              .placements = trial.placements,
+              .frozen = trial.frozen};
+  other.subject.recipe.seed = mix(other.subject.recipe.seed, 1);
+  other.problem().dropout_seed = mix(other.problem().dropout_seed, 1) >> 2;
+  return other;
 }
 
 }  // namespace
+
+struct Caller::Nested {
+  explicit Nested(Caller& outer)
+      : stage(outer.stage_.make_another()),
+        caller(outer.device_, outer.kernel_, outer.abilities_, stage, outer.listener_) {
+    caller.is_nested_ = true;
+  }
+  Stage stage;
+  Caller caller;
+};
+
+Caller::~Caller() = default;
 
 Caller::Caller(Device& device, const AttnKernel& kernel, const Abilities& abilities, Stage& stage,
                Listener& listener)
@@ -72,61 +78,22 @@ Caller::Caller(Device& device, const AttnKernel& kernel, const Abilities& abilit
   host_.compiling = [](void* self, double seconds) {
     static_cast<Caller*>(self)->listener_.compiling(seconds);
   };
+  host_.remark = [](void* self, const char* text) { static_cast<Caller*>(self)->remarks_.emplace(text); };
 }
 
 void Caller::describe_call(const Trial& trial, const Tensors& tensors) {
-  const Problem& p = trial.problem();
-  const auto argument = [&](Role role) -> const AttnTensor* {
-    const TensorView& view = tensors[role];
-    if (!view) return nullptr;
-    AttnTensor& tensor = arguments_[role] = {sizeof(AttnTensor), view.data, static_cast<int32_t>(view.dtype)};
-    std::ranges::copy(view.size, tensor.size);
-    std::ranges::copy(view.stride, tensor.stride);
-    return &tensor;
-  };
-  const auto told = [&](uint64_t feature) { return abilities_.has(feature); };
-  call_ = {.struct_size = sizeof call_,
-           .device = static_cast<int32_t>(device_.id().kind),
-           .device_index = device_.id().index,
-           .host = &host_,
-           .message = message_.data(),
-           .message_size = message_.size() - 1,
-           .batch = p.batch,
-           .heads = p.heads,
-           .kv_heads = p.kv_heads,
-           .q_len = p.q_len,
-           .kv_len = p.kv_len,
-           .head_dim = p.head_dim,
-           .v_dim = p.v_dim,
-           .causal = p.causal && told(ATTN_CAUSAL) ? 1 : 0,
-           .bottom_right = p.align == Align::bottom_right ? 1 : 0,
-           .window_left = told(ATTN_WINDOW) ? p.window_left : -1,
-           .window_right = told(ATTN_WINDOW) ? p.window_right : -1,
-           .scale = told(ATTN_SCALE) ? p.softmax_scale() : 1 / std::sqrt(static_cast<double>(p.head_dim)),
-           .softcap = told(ATTN_SOFTCAP) ? p.softcap : 0,
-           .dropout = told(ATTN_DROPOUT) ? p.dropout : 0,
-           .dropout_seed = p.dropout_seed,
-           .dropout_offset = p.dropout_offset,
-           .backward_follows = p.backward && abilities_.backward ? 1 : 0,
-           .q = argument(Role::q),
-           .k = argument(Role::k),
-           .v = argument(Role::v),
-           .bias = argument(Role::bias),
-           .out = argument(Role::out),
-           .lse = argument(Role::lse),
-           .dout = argument(Role::dout),
-           .dq = argument(Role::dq),
-           .dk = argument(Role::dk),
-           .dv = argument(Role::dv),
-           .alibi_slopes = argument(Role::alibi_slopes),
-           .sinks = argument(Role::sinks),
-           .cu_seqlens_q = argument(Role::cu_seqlens_q),
-           .cu_seqlens_k = argument(Role::cu_seqlens_k),
-           .seqused_k = argument(Role::seqused_k),
-           .block_table = argument(Role::block_table),
-           .q_descale = argument(Role::q_descale),
-           .k_descale = argument(Role::k_descale),
-           .v_descale = argument(Role::v_descale)};
+  call_ = arguments_.describe(trial, tensors, abilities_);
+  call_.device = static_cast<int32_t>(device_.id().kind);
+  call_.device_index = device_.id().index;
+  call_.host = &host_;
+  call_.message = message_.data();
+  call_.message_size = message_.size() - 1;
+  call_.nested = is_nested_ ? 1 : 0;
+  call_.series = trial.same_objects ? series_ : 0;
+}
+
+int64_t Caller::held_bytes() const {
+  return stage_.held_bytes() + (nested_ ? nested_->stage.held_bytes() : 0);
 }
 
 Observation Caller::call(const Trial& trial, const CallOptions& options) {
@@ -134,23 +101,21 @@ Observation Caller::call(const Trial& trial, const CallOptions& options) {
   tensors_ = stage_.tensors();
   for (const Role role : kOutputs) tensors_[role] = {};
   delivered_ = {};
+  remarks_.clear();
+  reused_result_ = false;
+  narrow_lse_.reset();
+  ++calls_;
   const int own_poison = trial.poison[Area::own_memory];
   host_.wants_allocations = own_poison != Poison::kLeftAlone && trial.launch == Launch::plain ? 1 : 0;
   own_memory_.configure(trial.own_memory_guard, static_cast<uint8_t>(own_poison));
 
-  const auto run_passes = [&] {
-    run_pass(Pass::forward, trial, options, observation);
-    if (!trial.problem().backward || options.forward_only || !observation.passed()) return;
-    if (abilities_.backward) return run_pass(Pass::backward, trial, options, observation);
-    observation.backward_refused = true;
-    observation.reason = "the kernel has no backward pass";
-  };
   if (trial.launch == Launch::plain) {
-    run_passes();
+    run_passes(trial, options, observation);
   } else {
     device_.synchronize();
-    device_.on_side_stream(run_passes);
+    device_.on_side_stream([&] { run_passes(trial, options, observation); });
   }
+  observation.remarks.assign(remarks_.begin(), remarks_.end());
   // These rows may keep their poison, which would show when two calls' bits are compared.
   for (const Role role : kForwardResults) {
     if (!tensors_[role]) continue;
@@ -160,8 +125,60 @@ Observation Caller::call(const Trial& trial, const CallOptions& options) {
   return observation;
 }
 
+void Caller::run_passes(const Trial& trial, const CallOptions& options, Observation& observation) {
+  const Problem& problem = trial.problem();
+  const bool both = problem.backward && !options.forward_only;
+  std::optional<Trial> other;
+  if (trial.interleaved && both && abilities_.backward) {
+    if (!nested_) nested_ = std::make_unique<Nested>(*this);
+    nested_->stage.set(other.emplace(other_layer(trial)), {});
+  }
+  run_pass(Pass::forward, trial, options, observation);
+  if (!both || !observation.passed()) return;
+  if (!abilities_.backward) {
+    observation.backward_refused = true;
+    observation.reason = "the kernel has no backward pass";
+    return;
+  }
+  if (other) {
+    if (Observation between = nested_->caller.call(*other, {.inspect = false}); !between.passed()) {
+      observation = std::move(between);
+      return;
+    }
+    // A result that lives until the next call cannot serve two layers, and that has its own warning.
+    if (nested_->caller.reused_result()) {
+      reused_result_ = true;
+      run_pass(Pass::forward, trial, options, observation);
+      if (!observation.passed()) return;
+    }
+  }
+
+  std::vector<std::pair<Role, uint64_t>> hashes;
+  for (const Role role : kForwardResults) {
+    if (options.inspect && tensors_[role]) hashes.emplace_back(role, device_.hash(tensors_[role]));
+  }
+  run_pass(Pass::backward, trial, options, observation);
+  if (!observation.passed() || observation.backward_refused) return;
+  if (problem.bias && problem.bias != DType::boolean) remarks_.emplace("the bias's gradient is not checked");
+  if (problem.sinks) remarks_.emplace("the sinks' gradient is not checked");
+  for (const auto& [role, before] : hashes) {
+    if (device_.hash(tensors_[role]) == before) continue;
+    observation.finding = {
+        .code = Code::input_modified,
+        .message =
+            fmt::format("the backward pass overwrites the {} that the forward pass gave", name_of(role)),
+        .tensor = std::string(name_of(role)),
+        .pass = Pass::backward};
+    return;
+  }
+}
+
 void Caller::run_pass(Pass pass, const Trial& trial, const CallOptions& options, Observation& observation) {
   describe_call(trial, stage_.tensors());
+  for (const Role role : kRoles) {
+    const TensorView view = stage_.tensors()[role].without_broadcast();
+    if (call_.series != 0 && is_input(role) && view) arguments_[role].contents = device_.hash(view);
+  }
   const auto index = static_cast<int32_t>(pass);
   const size_t bytes =
       kernel_.workspace_size != nullptr ? kernel_.workspace_size(kernel_.self, &call_, index) : 0;
@@ -202,7 +219,7 @@ void Caller::run_pass(Pass pass, const Trial& trial, const CallOptions& options,
   listener_.left();
   stage_.set_read_only(false);
 
-  record_status(pass, status, observation);
+  record_status(pass, trial, status, observation);
   if (status == ATTN_OK && !observation.finding && options.inspect) observation.finding = inspect(pass);
   if (observation.finding) observation.finding->pass = pass;
 }
@@ -215,7 +232,8 @@ AttnStatus Caller::launch(Pass pass, Observation& observation) {
   if (device_.id().is_cuda()) listener_.launched();
   // Queueing GPU work takes microseconds. A library that builds a plan for each shape takes far longer.
   if (device_.id().is_cuda() && watch.seconds() > 0.05) observation.compile_seconds += watch.seconds();
-  return status;
+  reused_result_ = reused_result_ || status == ATTN_OK_REUSED;
+  return status == ATTN_OK_REUSED ? ATTN_OK : status;
 }
 
 AttnStatus Caller::launch_behind_producer(Pass pass, Observation& observation) {
@@ -259,22 +277,25 @@ AttnStatus Caller::launch_as_graph(const Trial& trial, Observation& observation)
   return status;
 }
 
-void Caller::record_status(Pass pass, AttnStatus status, Observation& observation) {
+void Caller::record_status(Pass pass, const Trial& trial, AttnStatus status, Observation& observation) {
   const std::string message = message_[0] != '\0' ? message_.data() : "no reason given";
   if (invalid_result_) {
     observation.finding = invalid_result_;
-  } else if (status == ATTN_UNDECIDED || (status != ATTN_OK && !shortage_.empty())) {
+  } else if (status == ATTN_UNDECIDED || status == ATTN_NEEDS_RESTART ||
+             (status != ATTN_OK && !shortage_.empty())) {
     observation.outcome = Outcome::undecided;
     observation.reason = shortage_.empty() ? message : shortage_;
-  } else if (status == ATTN_REFUSED) {
-    observation.reason = message;
+    observation.fatal = status == ATTN_NEEDS_RESTART;
+  } else if (status != ATTN_OK) {
+    observation.finding = failure_of(trial, pass, status, message);
+    if (observation.finding) return;
+    observation.reason = status == ATTN_RAISED ? message.substr(0, message.find('\n')) : message;
     observation.backward_refused = pass == Pass::backward;
     if (pass == Pass::forward) observation.outcome = Outcome::refused;
-  } else if (status != ATTN_OK) {
-    observation.finding = failure_from(message);
   }
   if (status != ATTN_OK || observation.finding) return;
   for (const Role role : results_of(pass)) {
+    if (is_unwanted(trial, role)) continue;
     const bool promised = role != Role::lse || abilities_.has(ATTN_WRITES_LSE);
     if (promised && !delivered_[role] && abilities_.has(ATTN_OWN_OUTPUTS)) {
       observation.finding = {.code = Code::invalid_output,
@@ -310,7 +331,8 @@ AttnStatus Caller::deliver(int32_t output, const AttnTensor* tensor) {
                        .key = key};
     return ATTN_ERROR;
   };
-  if (tensor == nullptr || !to) return reject("is missing, or was not asked for", "missing");
+  if (tensor == nullptr) return reject("is missing", "missing");
+  if (!to) return reject("was not asked for", "missing");
   const TensorView from{tensor->data, static_cast<DType>(tensor->dtype), std::to_array(tensor->size),
                         std::to_array(tensor->stride), true};
   if (from.size != to.size) {
@@ -321,12 +343,14 @@ AttnStatus Caller::deliver(int32_t output, const AttnTensor* tensor) {
   if (tensor->dtype < 0 || (from.dtype > DType::e4m3 && from.dtype != DType::f64))
     return reject("holds no floats", "dtype");
   const auto is_absurd = [](int64_t stride) { return stride < 0 || stride > int64_t{1} << 40; };
-  if (from.count() > 0 &&
+  const bool in_place = from.data == to.data && from.stride == to.stride && from.dtype == to.dtype;
+  if (from.count() > 0 && !in_place &&
       (std::ranges::any_of(from.stride, is_absurd) || !device_.is_mapped(from.data, from.span_bytes()))) {
     return reject("points at memory that is not mapped", "unmapped");
   }
   if (from.data != to.data) device_.copy(to, from);
   delivered_[role] = true;
+  if (role == Role::lse && size_of(from.dtype) < size_of(to.dtype)) narrow_lse_ = from.dtype;
   return ATTN_OK;
 }
 

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "core/error.hpp"
+#include "core/random.hpp"
 
 namespace attn {
 namespace {
@@ -19,7 +20,27 @@ TensorView leading_part(const TensorView& saved, const TensorView& wanted, Role 
   return part;
 }
 
+TensorView element_of(TensorView tensor, const Dims& index) {
+  for (int axis = 0; axis < 4; ++axis) tensor = tensor.slice(axis, index[axis], 1);
+  return tensor;
+}
+
 }  // namespace
+
+std::vector<Change> changes_of(const Recipe& recipe, int64_t edit, const Tensors& tensors) {
+  constexpr int kElements = 3;
+  const Role role = std::array{Role::q, Role::k, Role::v}.at(edit % 3);
+  const Dims size = tensors[role].without_broadcast().size;
+  Random random(mix(mix(recipe.seed, kRoleCount), edit));
+  std::vector<Change> changes;
+  for (int i = 0; i < kElements && count_of(size) > 0; ++i) {
+    Dims index{};
+    for (int axis = 0; axis < 4; ++axis) index[axis] = random.between(0, size[axis] - 1);
+    // Far from a normal value, and exact in every dtype.
+    changes.push_back({role, index, random.pick({-5.0F, -4.0F, -3.0F, 3.0F, 4.0F, 5.0F})});
+  }
+  return changes;
+}
 
 void InputWriter::write(Device& device, const Case& subject, const Tensors& tensors) {
   const Problem& problem = subject.problem;
@@ -32,13 +53,16 @@ void InputWriter::write(Device& device, const Case& subject, const Tensors& tens
       device.generate(to, distribution_of(problem, subject.recipe, role));
     }
   }
+  for (int64_t edit = 0; edit < subject.edits && !subject.source; ++edit) {
+    for (const auto& [role, index, value] : changes_of(subject.recipe, edit, tensors))
+      device.generate(element_of(tensors[role], index), {.scale = 0, .offset = value});
+  }
   for (const Role role : kIndexInputs) {
     if (tensors[role])
       device.upload(tensors[role].data, problem.indices(role).data(), tensors[role].span_bytes());
   }
   if (subject.nan) {
-    TensorView element = tensors[subject.nan->role];
-    for (int axis = 0; axis < 4; ++axis) element = element.slice(axis, subject.nan->index[axis], 1);
+    const TensorView element = element_of(tensors[subject.nan->role], subject.nan->index);
     // The usual quiet NaN, which is not the poison's.
     float nan = std::numeric_limits<float>::quiet_NaN();
     device.copy_from_host(element, TensorView::dense(&nan, DType::f32, element.size));

@@ -6,6 +6,15 @@
 
 namespace attn {
 
+struct Change {
+  Role role;
+  Dims index;
+  float value;
+};
+/// Edit number `edit` of a case, from 0: a few elements of Q, K or V in turn. Only the tensors' sizes and
+/// broadcast axes count.
+std::vector<Change> changes_of(const Recipe& recipe, int64_t edit, const Tensors& tensors);
+
 /// Writes the values of cases. It keeps the last saved tensors that it read.
 class InputWriter {
  public:

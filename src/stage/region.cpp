@@ -53,6 +53,7 @@ void Region::place_sparsely(Device& device, const Extent& extent) {
     const int64_t low = begin + block * extent.step - kMargin;
     const int64_t high = low + extent.block_bytes + 2 * kMargin;
     range_->map(low / page * page, round_up(high, page) - low / page * page);
+    sparse_ += round_up(high, page) - low / page * page;
     pieces_.emplace_back(range_->base() + low, range_->base() + high);
   }
 }

@@ -40,12 +40,16 @@ class Region {
   int64_t count_changed(Device& device) const;
   void set_read_only(bool read_only);
   int64_t mapped_bytes() const { return mapped_; }
+  std::span<std::byte> storage() const { return storage_; }
+  /// The memory that it takes, however it is placed.
+  int64_t footprint() const { return mapped_ + sparse_; }
 
  private:
   void place_sparsely(Device& device, const Extent& extent);
 
   std::unique_ptr<AddressRange> range_;
   int64_t mapped_ = 0;  ///< 0 unless one reusable run of pages is mapped.
+  int64_t sparse_ = 0;  ///< Mapped for separate blocks.
   std::span<std::byte> storage_;
   std::vector<std::span<std::byte>> pieces_;  ///< The blocks with their margins.
   uint8_t filled_with_ = 0;

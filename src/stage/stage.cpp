@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "core/slots.hpp"
 #include "core/text.hpp"
@@ -31,6 +32,7 @@ bool is_staged(const Problem& problem, Role role) { return problem.uses(role) &&
 
 void Stage::set(const Trial& trial, Variation variation) {
   device_.synchronize();
+  set_aside_held();
   variation_ = variation;
   placements_ = trial.placements;
   surroundings_ = static_cast<uint8_t>(trial.poison[Area::surroundings]);
@@ -50,7 +52,29 @@ void Stage::set(const Trial& trial, Variation variation) {
     if (old.mapped_bytes() == 0 || old.mapped_bytes() > 1 << 30) old.release();
   }
   for (const std::vector<Role>& sharing : storages) place(trial, sharing);
+  write_inputs(trial);
+}
 
+void Stage::set_aside_held() {
+  if (!is_held_) return;
+  const auto is_held = [&](const Region& used) {
+    return !used.storage().empty() && is_held_(used.storage());
+  };
+  std::erase_if(held_, std::not_fn(is_held));
+  for (PerRole<Region>* regions : {&regions_, &other_results_}) {
+    for (Region& used : regions->items) {
+      if (is_held(used)) held_.push_back(std::exchange(used, {}));
+    }
+  }
+}
+
+int64_t Stage::held_bytes() const {
+  int64_t bytes = 0;
+  for (const Region& held : held_) bytes += held.footprint();
+  return bytes;
+}
+
+void Stage::write_inputs(const Trial& trial) {
   inputs_.write(device_, trial.subject, tensors_);
   if (trial.poison[Area::slots] == Poison::kLeftAlone) return;
   for (const Role role : {Role::q, Role::k, Role::v, Role::dout}) {

@@ -9,17 +9,28 @@ namespace attn {
 /// The memory of a trial: every tensor where its placement says, among poison.
 class Stage {
  public:
+  /// Whether the kernel still refers to memory that an earlier call was given.
+  using IsHeld = std::function<bool(std::span<std::byte>)>;
+
   /// `alignment` is what the kernel needs of an address. With `exact`, each tensor is an allocation of its
   /// own, and nothing is poisoned.
-  Stage(Device& device, int64_t alignment, bool exact)
-      : device_(device), alignment_(std::max<int64_t>(alignment, 16)), exact_(exact) {}
+  Stage(Device& device, int64_t alignment, bool exact, IsHeld is_held = {})
+      : device_(device),
+        alignment_(std::max<int64_t>(alignment, 16)),
+        exact_(exact),
+        is_held_(std::move(is_held)) {}
+  /// With memory of its own.
+  Stage make_another() const { return {device_, alignment_, exact_, is_held_}; }
 
   struct Variation {
     int64_t shift = 0;           ///< Moves all unguarded tensors by this many pages of 4,096 bytes, up to 16.
     bool other_results = false;  ///< Keeps the results in memory that other trials leave alone.
   };
-  /// Places all tensors, and writes the inputs.
+  /// Places all tensors, and writes the inputs. Memory that the kernel holds is left as it is.
   void set(const Trial& trial, Variation variation);
+  /// Into the tensors as they lie, for a trial with the same problem and placements as the one that was set.
+  void write_inputs(const Trial& trial);
+  int64_t held_bytes() const;
   const Tensors& tensors() const { return tensors_; }
   InputWriter& inputs() { return inputs_; }
 
@@ -34,6 +45,7 @@ class Stage {
   Region& region(Role role) {
     return is_output(role) && variation_.other_results ? other_results_[role] : regions_[role];
   }
+  void set_aside_held();
   void place(const Trial& trial, const std::vector<Role>& sharing);
   int64_t count_writes_in_gaps(Role role);
   std::byte* allocate_exactly(int64_t bytes) {
@@ -43,6 +55,8 @@ class Stage {
   Device& device_;
   int64_t alignment_;
   bool exact_;
+  IsHeld is_held_;
+  std::vector<Region> held_;
   std::vector<Buffer> never_freed_;  ///< So that an address in a sanitizer's report belongs to one trial.
   InputWriter inputs_;
   PerRole<Region> regions_;  ///< Tensors that share a storage use the region of the first.

@@ -30,7 +30,7 @@ def test_fires(report_of, probe, defect, code):
     assert report["codes"] == [code]
 
 
-@pytest.mark.parametrize("probe", [probe for probe, _, _ in ON_CPU] + ["stream"])
+@pytest.mark.parametrize("probe", [probe for probe, _, _ in ON_CPU] + ["stream", "calls"])
 def test_stays_quiet(report_of, probe):
     cases = 1 if probe == "limits" else 6
     report = report_of("audit", "--kernel", "cpu", "--probe", probe, "--cases", cases, *SMALL)

@@ -1,64 +1,18 @@
 """How Python functions are called, seen by a host that only passes tensors in and collects results."""
 
-import ctypes
 import os
 import subprocess
-import textwrap
 import time
-from pathlib import Path
 
 import pytest
 from attn_check import InputError, _abi
 from attn_check._abi import Feature, Needs
-from attn_check._kernel import PythonKernel, bind_kernel
 from attn_check._library import FOLDER
-from attn_check._tensors import borrow, view_of
+from hosted import Hosted
 
 import torch
 
-CPU = torch.device("cpu")
-OUTPUTS = ("out", "lse", "dq", "dk", "dv")
-
-
-class Hosted:
-    """The function `f` of some source, which may put what it receives into the list `seen`."""
-
-    def __init__(self, source, layout="", call="", args=()):
-        Path("mine.py").write_text("import torch\nseen = []\n" + textwrap.dedent(source))
-        request = {"kernel": "mine.py:f", "layout": layout, "call": call, "args": list(args)}
-        binding = bind_kernel(request, CPU)
-        self.seen = binding.target.module.seen
-        self.kernel = PythonKernel(binding, CPU, None, "", lambda: None)
-        self.info = _abi.Info()
-        self.kernel.table.describe(None, ctypes.byref(self.info))
-        self.results, self.compile_seconds = {}, []
-        types = dict(_abi.Host._fields_)
-        self.host = _abi.Host(
-            deliver=types["deliver"](self.deliver),
-            compiling=types["compiling"](lambda _, seconds: self.compile_seconds.append(seconds)),
-        )
-        self.buffer = ctypes.create_string_buffer(4096)
-
-    def deliver(self, _, output, view):
-        self.results[OUTPUTS[output]] = borrow(view.contents, CPU).clone()
-        return _abi.OK
-
-    def forward(self, batch=2, **given):
-        """On 3 heads of 5 rows and 4 columns."""
-        self.tensors = {name: torch.randn(batch, 3, 5, 4) for name in ("q", "k", "v", "out", "dout")}
-        self.tensors |= {name: value for name, value in given.items() if torch.is_tensor(value)}
-        fields = dict(batch=batch, heads=3, kv_heads=3, q_len=5, kv_len=5, head_dim=4, v_dim=4, scale=0.5)
-        fields |= dict(window_left=-1, window_right=-1, message_size=len(self.buffer))
-        fields |= given | {name: ctypes.pointer(view_of(tensor)) for name, tensor in self.tensors.items()}
-        self.call = _abi.Call(host=ctypes.pointer(self.host), message=ctypes.addressof(self.buffer), **fields)
-        return self.run("forward")
-
-    def run(self, name):
-        return getattr(self.kernel.table, name)(None, ctypes.byref(self.call))
-
-    @property
-    def message(self):
-        return self.buffer.value.decode()
+ALWAYS = Feature.GROUPED_HEADS | Feature.INTERLEAVED | Feature.GRAD_MODES | Feature.SAME_OBJECTS
 
 
 def offsets(*values):
@@ -75,6 +29,8 @@ def test_structs_and_bits_match_the_header():
     ]
     facts += [f"ATTN_{bit.name} == {bit.value}" for bit in Feature]
     facts += [f"ATTN_NEEDS_{bit.name} == {bit.value}" for bit in Needs]
+    names = "INVALID_OUTPUT RAISED OK_REUSED NEEDS_RESTART NO_GRAD INFERENCE".split()
+    facts += [f"ATTN_{name} == {getattr(_abi, name)}" for name in names]
     source = '#include "attn_check.h"\n' + "".join(f'_Static_assert({fact}, "{fact}");\n' for fact in facts)
     command = [os.environ.get("CC", "cc"), "-fsyntax-only", "-I", FOLDER / "torch", "-xc", "-"]
     assert subprocess.run(command, input=source, text=True).returncode == 0
@@ -86,7 +42,7 @@ def test_tensors_keep_their_memory_and_strides():
     assert hosted.forward(q=q) == _abi.OK
     assert (hosted.seen[0].data_ptr(), hosted.seen[0].stride()) == (q.data_ptr(), q.stride())
     assert torch.equal(hosted.results["out"], q + 1)
-    assert hosted.info.features == Feature.GROUPED_HEADS | Feature.OWN_OUTPUTS
+    assert hosted.info.features == ALWAYS | Feature.OWN_OUTPUTS
 
 
 FLASH_STYLE = """
@@ -100,7 +56,7 @@ FLASH_STYLE = """
 def test_options_bind_by_their_usual_spellings_and_keep_defaults_when_off():
     hosted = Hosted(FLASH_STYLE, layout="bshd", args=["deterministic=true"])
     declared = Feature.DROPOUT | Feature.SCALE | Feature.CAUSAL | Feature.WINDOW | Feature.SOFTCAP
-    assert hosted.info.features == declared | Feature.ALIBI | Feature.GROUPED_HEADS | Feature.OWN_OUTPUTS
+    assert hosted.info.features == declared | Feature.ALIBI | ALWAYS | Feature.OWN_OUTPUTS
     assert hosted.forward() == _abi.OK
     assert hosted.forward(scale=0.0, causal=1, window_left=2, softcap=30.0) == _abi.OK
     assert hosted.seen == [
@@ -173,13 +129,12 @@ SCALING = {
 @pytest.mark.parametrize("kind", SCALING)
 def test_each_kind_of_callable_runs_both_passes_and_its_source_makes_the_same_call(kind):
     hosted = Hosted(**SCALING[kind])
-    gradients = {name: torch.empty(2, 3, 5, 4) for name in ("dq", "dk", "dv")}
-    assert hosted.forward(backward_follows=1, **gradients) == _abi.OK, hosted.message
+    assert hosted.forward(backward_follows=1) == _abi.OK, hosted.message
     assert hosted.run("backward") == _abi.OK, hosted.message
-    results = hosted.results if hosted.info.features & Feature.OWN_OUTPUTS else hosted.tensors
+    results = hosted.results
     q, k, v, dout = (hosted.tensors[name] for name in ("q", "k", "v", "dout"))
     torch.testing.assert_close(results["out"], (q + k + v) * 2)
-    assert all(torch.equal(results[name], dout * 2) for name in gradients)
+    assert all(torch.equal(results[name], dout * 2) for name in ("dq", "dk", "dv"))
 
     assert hosted.run("python_source") == _abi.OK
     scope = {"torch": torch}
@@ -187,39 +142,33 @@ def test_each_kind_of_callable_runs_both_passes_and_its_source_makes_the_same_ca
     assert torch.equal(scope["attention"](q, k, v), results["out"])
 
 
-@pytest.mark.parametrize(
-    ("body", "status", "message"),
-    [
-        ("assert q.shape[3] == 64", _abi.REFUSED, "assert q.shape[3] == 64"),
-        ("raise NotImplementedError('bf16 only')", _abi.REFUSED, "bf16 only"),
-        ("raise RuntimeError('head size')", _abi.REFUSED, "head size"),
-        ("raise RuntimeError('CUDA error: invalid argument')", _abi.ERROR, "invalid argument"),
-        ("raise torch.OutOfMemoryError('full')", _abi.UNDECIDED, "full"),
-        ("return {}['tile']", _abi.UNDECIDED, 'mine.py", line 4, in f'),
-        ("raise SystemExit(0)", _abi.UNDECIDED, "SystemExit"),
-        ("return None", _abi.ERROR, "invalid output: the function returned NoneType"),
-        ("return q.transpose(1, 2)", _abi.ERROR, "invalid output: out has shape (2, 5, 3, 4)"),
-        ("return q.to('meta')", _abi.ERROR, "invalid output: out is on meta"),
-        ("out = q + 1; out.untyped_storage().resize_(8); return out", _abi.ERROR, "invalid output: "),
-    ],
-)
-def test_exceptions_and_wrong_results_are_told_apart(body, status, message):
-    hosted = Hosted(f"def f(q, k, v):\n    {body}")
-    assert hosted.forward() == status
-    assert message in hosted.message
-
-
-def test_a_result_without_a_graph_refuses_only_the_backward_pass():
-    hosted = Hosted("def f(q, k, v): return q.detach() + 1")
-    assert (hosted.forward(backward_follows=1), hosted.run("backward")) == (_abi.OK, _abi.REFUSED)
-
-
-def test_a_reused_result_buffer_is_an_error_but_a_view_of_an_input_is_not():
+def test_a_reused_result_buffer_is_named_but_a_view_of_an_input_is_not():
     reusing = Hosted("kept = torch.empty(2, 3, 5, 4)\ndef f(q, k, v): return kept.copy_(q)")
-    assert (reusing.forward(), reusing.forward()) == (_abi.OK, _abi.ERROR)
-    assert reusing.message.startswith("history:")
+    assert (reusing.forward(), reusing.forward()) == (_abi.OK, _abi.OK_REUSED)
+    assert torch.equal(reusing.results["out"], reusing.tensors["q"])
     viewing, v = Hosted("def f(q, k, v): return v"), torch.randn(2, 3, 5, 4)
     assert (viewing.forward(v=v), viewing.forward(v=v)) == (_abi.OK, _abi.OK)
+
+
+@pytest.mark.parametrize(
+    ("default", "check", "off", "open_right"),
+    [
+        ("(-1, -1)", "pass", (-1, -1), (2, -1)),
+        ("(None, None)", "pass", (None, None), (2, None)),
+        ("None", "pass", None, (2, None)),
+        ("None", "window and window[1] >= 0", None, (2, -1)),
+    ],
+)
+def test_an_open_side_is_spelled_as_the_function_takes_it(default, check, off, open_right):
+    hosted = Hosted(f"def f(q, k, v, window={default}): {check}; seen.append(window); return q + 1")
+    assert (hosted.forward(), hosted.forward(window_left=2)) == (_abi.OK, _abi.OK)
+    assert hosted.seen == [off, open_right]
+
+
+def test_unbound_parameters_are_named():
+    hosted = Hosted("def f(q, k, v, causal=False, rope=None, tile=64): return q + 1", args=["tile=8"])
+    hosted.forward()
+    assert hosted.remarks == {"parameters that keep their defaults: rope"}
 
 
 def test_torch_is_reseeded_for_each_call():

@@ -15,7 +15,8 @@ from ctypes import (
     c_void_p,
 )
 
-OK, REFUSED, ERROR, UNDECIDED = range(4)
+OK, REFUSED, ERROR, UNDECIDED, INVALID_OUTPUT, RAISED, OK_REUSED, NEEDS_RESTART = range(8)
+GRAD_ENABLED, NO_GRAD, INFERENCE = range(3)
 CPU, CUDA = range(2)
 OUT, LSE, DQ, DK, DV = range(5)
 # By PyTorch's names, in the header's order.
@@ -42,6 +43,9 @@ class Feature(enum.IntFlag):
     PAGED = 1 << 16
     SEQUSED = 1 << 17
     OWN_OUTPUTS = 1 << 18
+    INTERLEAVED = 1 << 19
+    GRAD_MODES = 1 << 20
+    SAME_OBJECTS = 1 << 21
 
 
 class Needs(enum.IntFlag):
@@ -58,6 +62,7 @@ class Tensor(ctypes.Structure):
         ("dtype", c_int32),
         ("size", c_int64 * 4),
         ("stride", c_int64 * 4),
+        ("contents", c_uint64),
     )
 
 
@@ -70,6 +75,7 @@ class Host(ctypes.Structure):
         ("release", c_void_p),
         ("deliver", CFUNCTYPE(c_int32, c_void_p, c_int32, POINTER(Tensor))),
         ("compiling", CFUNCTYPE(None, c_void_p, c_double)),
+        ("remark", CFUNCTYPE(None, c_void_p, c_char_p)),
     )
 
 
@@ -102,6 +108,10 @@ class Call(ctypes.Structure):
         ("dropout_offset", c_uint64),
         ("backward_follows", c_int32),
         *((name, POINTER(Tensor)) for name in TENSOR_FIELDS),
+        ("nested", c_int32),
+        ("grad_mode", c_int32),
+        ("frozen", c_uint32),
+        ("series", c_uint64),
     )
 
 
@@ -118,6 +128,7 @@ class Info(ctypes.Structure):
 
 Describe = CFUNCTYPE(None, c_void_p, POINTER(Info))
 Pass = CFUNCTYPE(c_int32, c_void_p, POINTER(Call))
+Holds = CFUNCTYPE(c_int32, c_void_p, c_size_t, c_size_t)
 
 
 class Kernel(ctypes.Structure):
@@ -129,6 +140,7 @@ class Kernel(ctypes.Structure):
         ("forward", Pass),
         ("backward", Pass),
         ("python_source", Pass),
+        ("holds", Holds),
     )
 
 

@@ -1,6 +1,8 @@
 """Turns a call into Python source. The source that is run is also the source that a bug report shows."""
 
+import enum
 import math
+import sys
 from dataclasses import dataclass
 from inspect import Parameter
 
@@ -32,6 +34,14 @@ _DECLARATIONS = {
 }
 _TENSORS = ("q", "k", "v", "qkv", "kv")
 INPUTS = ("q", "k", "v", "bias", *SQUEEZED)
+_WAYS_OF_CALLING = Feature.INTERLEAVED | Feature.GRAD_MODES | Feature.SAME_OBJECTS
+
+
+class Guess(enum.Flag):
+    """What a signature suggests, and a function may still not take."""
+
+    LSE_FLAG = enum.auto()  # Its flag for the LSE can be set.
+    NONE_FOR_A_SIDE = enum.auto()  # Where the whole window defaults to None, so does one open side.
 
 
 @dataclass
@@ -41,6 +51,9 @@ class _Argument:
     constant: str = ""  # the source of a constant.
     keyword: bool = False
     default: object = Parameter.empty
+
+    def defaults_to_open_sides(self) -> bool:
+        return isinstance(self.default, tuple | list) and list(self.default) == [None, None]
 
 
 def _from_words(words: list[str], constants: dict[str, str]) -> list[_Argument]:
@@ -58,6 +71,14 @@ def _from_words(words: list[str], constants: dict[str, str]) -> list[_Argument]:
     if {letter for word in words if word in _TENSORS for letter in word} != set("qkv"):
         raise InputError(f"--call must name q, k and v, apart or packed, but is '{','.join(words)}'")
     return arguments
+
+
+def _lse_request(target: Target) -> str | None:
+    """The source of the object by which PyTorch's newer functions are asked for their LSE."""
+    home = getattr(target.function, "__module__", "")
+    if hasattr(sys.modules.get(home), "AuxRequest"):
+        return f"__import__({home!r}, fromlist=['AuxRequest']).AuxRequest(lse=True)"
+    return None
 
 
 def _from_signature(
@@ -78,6 +99,8 @@ def _from_signature(
             argument.constant = constants.pop(name)
         elif meaning and not (meaning == "window" and isinstance(default, int)):  # One number is ambiguous.
             argument.meaning = meaning
+        elif name == "return_aux" and "return_lse" not in constants and (request := _lse_request(target)):
+            argument.meaning, argument.constant = "return_lse", request
         elif default is Parameter.empty:
             raise InputError(
                 f"{target.name} needs a value for its parameter '{name}'; pass --arg {name}=VALUE"
@@ -98,6 +121,7 @@ class Binding:
     def __init__(self, target: Target, layout: str, words: str, constants: dict[str, str]) -> None:
         self.target = target
         parameters = parameters_of(target.function)
+        stated = set(constants)
         self.defaults = {parameter.name: parameter.default for parameter in parameters}
         self.guessed = not words and not parameters
         if words or self.guessed:
@@ -106,9 +130,17 @@ class Binding:
             self._arguments = _from_signature(target, parameters, constants)
         self._arguments += [_Argument(name, constant=text, keyword=True) for name, text in constants.items()]
 
+        stated |= {argument.name for argument in self._arguments if argument.meaning}
+        self.unbound = [] if words else [name for name in self.defaults if name not in stated]
+        # One flag is enough, and a function may forbid two.
+        for flag in [argument for argument in self._arguments if argument.meaning == "return_lse"][:-1]:
+            if flag.keyword and flag.default is not Parameter.empty:
+                self._arguments.remove(flag)
+        self.guesses = ~Guess(0)
+
         self.meanings = {argument.meaning for argument in self._arguments}
         required = {argument.meaning for argument in self._arguments if argument.default is Parameter.empty}
-        self.features = Feature(0) if "qkv" in self.meanings else Feature.GROUPED_HEADS
+        self.features = _WAYS_OF_CALLING | (Feature(0) if "qkv" in self.meanings else Feature.GROUPED_HEADS)
         for names, features in _DECLARATIONS.items():
             self.features |= features if self.meanings.issuperset(names.split()) else Feature(0)
         self.fills_out = "out" in self.meanings
@@ -143,8 +175,22 @@ class Binding:
             return "packed QKV has as many KV heads as query heads"
         return None
 
+    def views(self, call: _abi.Call) -> dict[str, tuple[tuple[str, ...], str]]:
+        """Each tensor that the function gets: the call's fields that it is made of, and its source.
+
+        The source names them as they are in the call, with their four axes.
+        """
+        layouts, views = self.layouts(call), {}
+        for name in (self._value(argument, call)[0] for argument in self._arguments if argument.meaning):
+            if name in ("qkv", "kv"):
+                parts = ", ".join(part + layouts.step(part) for part in name)
+                views[name] = (tuple(name), f"torch.stack([{parts}], {packed_axis(layouts.of_tensor(name))})")
+            elif name in (*INPUTS, "out", "lse"):
+                views[name] = ((name,), name + layouts.step(name))
+        return views
+
     def expression(self, call: _abi.Call) -> str:
-        """The call of `function`, on tensors that are named as the call's fields and have their four axes."""
+        """The call of `function`, on the tensors that `views` names."""
         words = []
         for argument in self._arguments:
             text, off = self._value(argument, call) if argument.meaning else (argument.constant, False)
@@ -155,15 +201,39 @@ class Binding:
             words.append(f"{argument.name}={text}" if argument.keyword else text)
         return f"function({', '.join(words)})"
 
+    def guesses_in(self, call: _abi.Call) -> Guess:
+        """Those that shape this call."""
+        used = Guess(0)
+        # Inference goes without the flag, so that the path without it is tried too.
+        if "return_lse" in self.meanings and "lse" not in self.meanings and not call.grad_mode:
+            used |= Guess.LSE_FLAG
+        if self._window(call).count(-1) == 1 and any(
+            argument.meaning == "window" and argument.default is None for argument in self._arguments
+        ):
+            used |= Guess.NONE_FOR_A_SIDE
+        return used & self.guesses
+
+    def unvouched_types(self, call: _abi.Call) -> set[str]:
+        """The names of the types that we pass where no default says that the function takes them."""
+        types = set()
+        for argument in self._arguments:
+            if argument.meaning and self._value(argument, call)[0] == "None" and argument.default is not None:
+                types.add("NoneType")
+            if argument.meaning == "window" and not isinstance(argument.default, tuple):
+                types.add("tuple")
+        return types
+
+    def _window(self, call: _abi.Call) -> tuple[int, int]:
+        return call.window_left, 0 if call.causal and "causal" not in self.meanings else call.window_right
+
     def _value(self, argument: _Argument, call: _abi.Call) -> tuple[str, bool]:
         """The source of a value, and whether it leaves its option off."""
         meaning = argument.meaning or ""
-        layouts = self.layouts(call)
-        if meaning in ("qkv", "kv"):
-            parts = ", ".join(name + layouts.step(name) for name in meaning)
-            return f"torch.stack([{parts}], {packed_axis(layouts.of_tensor(meaning))})", False
-        if meaning in ("q", "k", "v", "out", "lse"):
-            return meaning + layouts.step(meaning), False
+        if meaning in (*_TENSORS, "out", "lse"):
+            return meaning, False
+        if meaning == "return_lse":
+            wanted = "lse" in self.meanings or Guess.LSE_FLAG in self.guesses_in(call)
+            return (argument.constant or "True", False) if wanted else ("False", True)
 
         if meaning in ("bias", "attn_mask", "mask"):
             is_boolean = bool(call.bias) and _abi.DTYPES[call.bias.contents.dtype] == "bool"
@@ -172,14 +242,18 @@ class Binding:
             return ("bias", False) if takes_it else ("None", True)
         field = "cu_seqlens_q" if meaning == "cu_seqlens" else meaning
         if field in SQUEEZED:
-            return (field + SQUEEZED[field], False) if getattr(call, field) else ("None", True)
+            return (field, False) if getattr(call, field) else ("None", True)
 
-        right = 0 if call.causal and "causal" not in self.meanings else call.window_right
+        left, right = window = self._window(call)
+        if meaning == "window" and (
+            argument.defaults_to_open_sides() or Guess.NONE_FOR_A_SIDE in self.guesses_in(call)
+        ):
+            return repr(tuple(None if side < 0 else side for side in window)), window == (-1, -1)
         value, off = {
             "causal": (bool(call.causal), False),
             "scale": (call.scale, 1 / math.sqrt(call.head_dim)),
-            "window": ((call.window_left, right), (-1, -1)),
-            "window_left": (call.window_left, -1),
+            "window": (window, (-1, -1)),
+            "window_left": (left, -1),
             "window_right": (right, -1),
             "softcap": (call.softcap, 0.0),
             "dropout_p": (call.dropout, 0.0),

@@ -34,6 +34,8 @@ _SPELLINGS = {
     "v_descale": "descale_v",
     "out": "o output",
     "lse": "softmax_lse",
+    "return_lse": "return_softmax_lse return_attn_probs return_logsumexp return_attn_lse need_lse with_lse "
+    "output_lse compute_lse compute_log_sumexp",
 }
 _MEANINGS = {name: meaning for meaning, others in _SPELLINGS.items() for name in (meaning, *others.split())}
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)

@@ -3,12 +3,16 @@
 #include <ATen/Context.h>
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/scaled_dot_product_attention.h>
+#include <c10/core/GradMode.h>
+#include <c10/core/InferenceMode.h>
 #include <torch/csrc/autograd/autograd.h>
 
+#include <algorithm>
 #include <cmath>
 #include <cstdio>
 #include <string>
 #include <string_view>
+#include <utility>
 
 #include "allocator.hpp"
 #include "dtypes.hpp"
@@ -16,15 +20,27 @@
 
 namespace {
 
+/// From a forward call, for its backward call.
+struct Graph {
+  at::Tensor out;
+  std::vector<at::Tensor> inputs;
+};
+
+/// A tensor that the calls of a series share.
+struct Shared {
+  at::Tensor tensor;
+  uint64_t series = 0;
+  uint64_t contents = 0;
+};
+
 struct Backend {
   std::string_view name;
   const char* python_name;
   const char* summary;
   uint32_t devices;
   AttnKernel table;
-  // From a forward call, for the backward call that follows.
-  at::Tensor out;
-  std::vector<at::Tensor> inputs;
+  std::array<Graph, 2> graphs;   // Of a call, and of one that is nested in it.
+  std::array<Shared, 4> shared;  // Q, K, V and the bias.
 };
 
 bool contains(std::string_view text, std::string_view part) { return text.find(part) != text.npos; }
@@ -45,7 +61,14 @@ struct Reasons final : c10::WarningHandler {
   }
 };
 
-AttnStatus explain(const AttnCall& call, const std::string& error, const Reasons& reasons) {
+bool states_a_limit(const std::string& error) {
+  if (contains(error, "INTERNAL ASSERT")) return false;
+  return std::ranges::any_of(std::array{"support", "not implemented", "must", "requires", "only", "align"},
+                             [&](const char* mark) { return contains(error, mark); });
+}
+
+/// All that the forward pass throws comes from the operator's own checks.
+AttnStatus explain(const AttnCall& call, int pass, const std::string& error, const Reasons& reasons) {
   if (contains(error, "out of memory") || contains(error, "can't allocate memory") ||
       contains(error, "ALLOC_FAILED")) {
     return say(call, ATTN_UNDECIDED, error);
@@ -54,6 +77,8 @@ AttnStatus explain(const AttnCall& call, const std::string& error, const Reasons
        {"CUDA error", "CUDA driver error", "_STATUS_EXECUTION_FAILED", "mha_graph.execute"}) {
     if (contains(error, mark)) return say(call, ATTN_ERROR, error.substr(0, error.find('\n')));
   }
+  if (pass == ATTN_BACKWARD && !states_a_limit(error))
+    return say(call, ATTN_RAISED, "RuntimeError: " + error);
   const bool passed_over = contains(error, "No available kernel") || contains(error, "No viable backend");
   return say(call, ATTN_REFUSED, passed_over && !reasons.text.empty() ? reasons.text : error);
 }
@@ -73,21 +98,21 @@ struct AllocationScope {
 };
 
 /// Runs one pass on the call's stream and allocator, and turns what it throws into a status.
-template <class Pass>
-AttnStatus run(const AttnCall& call, const Pass& pass) {
+template <class Work>
+AttnStatus run(const AttnCall& call, int pass, const Work& work) {
   Reasons reasons;
   const c10::WarningUtils::WarningHandlerGuard listening(&reasons);
   try {
     std::optional<StreamScope> stream;
     if (call.device == ATTN_CUDA) stream.emplace(call.stream, call.device_index);
     const AllocationScope allocations(call.host);
-    return pass();
+    return work();
   } catch (const c10::Error& error) {
-    return explain(call, error.what_without_backtrace(), reasons);
+    return explain(call, pass, error.what_without_backtrace(), reasons);
   } catch (const std::bad_alloc&) {
     return say(call, ATTN_UNDECIDED, "out of memory");
   } catch (const std::exception& error) {
-    return explain(call, error.what(), reasons);
+    return explain(call, pass, error.what(), reasons);
   }
 }
 
@@ -102,6 +127,22 @@ at::Tensor borrow(const AttnCall& call, const AttnTensor& view) {
       .target_device(device_of(call))
       .make_tensor();
 }
+
+/// Within a series, the tensor of the call before, with a new version if its elements have changed.
+at::Tensor lend(const AttnCall& call, const AttnTensor& view, Shared& shared) {
+  at::Tensor tensor = borrow(call, view);
+  if (call.series == 0) return tensor;
+  const at::Tensor& old = shared.tensor;
+  if (shared.series == call.series && old.data_ptr() == tensor.data_ptr() && old.dtype() == tensor.dtype() &&
+      old.sizes() == tensor.sizes() && old.strides() == tensor.strides()) {
+    tensor = old;
+    if (shared.contents != view.contents) tensor.unsafeGetTensorImpl()->bump_version();
+  }
+  shared = {tensor, call.series, view.contents};
+  return tensor;
+}
+
+bool is_wanted(const AttnCall& call, int input) { return (call.frozen >> (ATTN_DQ + input) & 1U) == 0; }
 
 AttnStatus deliver(const AttnCall& call, int32_t output, const at::Tensor& tensor) {
   AttnTensor view{sizeof view, tensor.data_ptr(), dtype_of(tensor.scalar_type()), {}, {}};
@@ -133,41 +174,46 @@ std::optional<double> stated_scale(const AttnCall& call) {
 
 AttnStatus forward(void* self, const AttnCall* call) {
   Backend& backend = *static_cast<Backend*>(self);
-  backend.out.reset();
-  backend.inputs.clear();
+  Graph& graph = backend.graphs.at(call->nested) = {};
   attn_torch_trim_cache(call);
-  return run(*call, [&] {
+  return run(*call, ATTN_FORWARD, [&] {
     enable_only(backend.name);
     if (call->dropout > 0) {
       at::Generator generator = at::globalContext().defaultGenerator(device_of(*call));
       generator.set_current_seed(seed_of(*call));
     }
-    std::vector inputs{borrow(*call, *call->q), borrow(*call, *call->k), borrow(*call, *call->v)};
-    for (at::Tensor& input : inputs) input.set_requires_grad(call->backward_follows != 0);
-    const auto bias = call->bias != nullptr ? std::optional(borrow(*call, *call->bias)) : std::nullopt;
+    std::vector<at::Tensor> inputs;
+    for (const AttnTensor* view : {call->q, call->k, call->v}) {
+      const auto i = static_cast<int>(inputs.size());
+      inputs.push_back(lend(*call, *view, backend.shared.at(i)));
+      inputs.back().set_requires_grad(call->backward_follows != 0 && is_wanted(*call, i));
+    }
+    std::optional<at::Tensor> bias;
+    if (call->bias != nullptr) bias = lend(*call, *call->bias, backend.shared.back());
+    const c10::InferenceMode inference(call->grad_mode == ATTN_INFERENCE);
+    const c10::AutoGradMode gradients(call->grad_mode == ATTN_GRAD_ENABLED);
     const at::Tensor out = at::scaled_dot_product_attention(
         inputs[0], inputs[1], inputs[2], bias, call->dropout, call->causal != 0, stated_scale(*call),
         call->heads != call->kv_heads);
-    if (call->backward_follows != 0) {
-      backend.out = out;
-      backend.inputs = std::move(inputs);
-    }
+    if (call->backward_follows != 0) graph = {out, std::move(inputs)};
     return deliver(*call, ATTN_OUT, out);
   });
 }
 
 AttnStatus backward(void* self, const AttnCall* call) {
   Backend& backend = *static_cast<Backend*>(self);
-  const at::Tensor out = std::move(backend.out);
-  const std::vector<at::Tensor> inputs = std::move(backend.inputs);
-  if (!out.defined() || !out.requires_grad()) return say(*call, ATTN_REFUSED, "the result has no grad_fn");
-  return run(*call, [&]() -> AttnStatus {
-    const auto gradients = torch::autograd::grad({out}, inputs, {borrow(*call, *call->dout)});
-    for (int i = 0; i < 3; ++i) {
-      if (const AttnStatus status = deliver(*call, ATTN_DQ + i, gradients[i]); status != ATTN_OK)
-        return status;
+  Graph graph = std::exchange(backend.graphs.at(call->nested), {});
+  if (!graph.out.defined() || !graph.out.requires_grad())
+    return say(*call, ATTN_REFUSED, "the result has no grad_fn");
+  std::erase_if(graph.inputs, [](const at::Tensor& input) { return !input.requires_grad(); });
+  return run(*call, ATTN_BACKWARD, [&] {
+    const auto gradients = torch::autograd::grad({graph.out}, graph.inputs, {borrow(*call, *call->dout)});
+    AttnStatus status = deliver(*call, ATTN_OUT, graph.out);
+    auto gradient = gradients.begin();
+    for (int i = 0; i < 3 && status == ATTN_OK; ++i) {
+      if (is_wanted(*call, i)) status = deliver(*call, ATTN_DQ + i, *gradient++);
     }
-    return ATTN_OK;
+    return status;
   });
 }
 
@@ -204,7 +250,8 @@ void describe(void* self, AttnInfo* info) {
   info->devices = backend.devices;
   info->dtypes = 1U << ATTN_F32 | 1U << ATTN_F16 | 1U << ATTN_BF16;
   info->features = ATTN_CAUSAL | ATTN_TOP_LEFT | ATTN_SCALE | ATTN_BIAS | ATTN_BOOL_MASK |
-                   ATTN_GROUPED_HEADS | ATTN_V_DIM | ATTN_DROPOUT | ATTN_OWN_OUTPUTS;
+                   ATTN_GROUPED_HEADS | ATTN_V_DIM | ATTN_DROPOUT | ATTN_OWN_OUTPUTS | ATTN_INTERLEAVED |
+                   ATTN_GRAD_MODES | ATTN_SAME_OBJECTS;
 }
 
 }  // namespace

@@ -1,0 +1,22 @@
+#pragma once
+
+#include "plugin/abilities.hpp"
+
+namespace attn {
+
+/// Holds what an AttnCall points to.
+class CallArguments {
+ public:
+  /// The problem, the way of calling and the tensors, as far as the kernel is told of them. The device, the
+  /// host and the buffers are left to the caller. Valid until the next time.
+  AttnCall describe(const Trial& trial, const Tensors& tensors, const Abilities& abilities);
+  AttnTensor& operator[](Role role) { return tensors_[role]; }
+
+ private:
+  PerRole<AttnTensor> tensors_;
+};
+
+/// Whether the role is the gradient of one of the trial's frozen inputs.
+bool is_unwanted(const Trial& trial, Role role);
+
+}  // namespace attn

@@ -1,0 +1,14 @@
+#pragma once
+
+#include "core/finding.hpp"
+#include "core/trial.hpp"
+#include "plugin/attn_check.h"
+
+namespace attn {
+
+/// The finding for a pass that ended with this status and message. Nothing if it counts as a refusal, as an
+/// accident does in the forward pass of any call but plain self-attention, which no kernel may stumble on.
+std::optional<Finding> failure_of(const Trial& trial, Pass pass, AttnStatus status,
+                                  const std::string& message);
+
+}  // namespace attn
