@@ -12,8 +12,6 @@
 namespace attn {
 namespace {
 
-constexpr double kDiagnosisSeconds = 4;
-
 /// The heads with the largest errors, in their own order.
 HeatMap heat_map_of(const Assessment& assessment) {
   constexpr size_t kMostHeads = 16;
@@ -59,11 +57,9 @@ std::string where_in(const Assessment& assessment) {
 Size size_of(const Comparison& c) {
   const auto compared = static_cast<double>(std::max<int64_t>(c.checked + c.unchecked, 1));
   // Where the right values cancel to 0, their allowances give the scale.
-  const double usual = std::sqrt(std::max(c.expected_squares, c.allowance_squares) / compared);
-  const double error =
-      std::max(std::abs(c.typical.actual - c.typical.expected), std::abs(c.worst.actual - c.worst.expected));
+  const double usual = std::max(c.expected_squares, c.allowance_squares);
   const int64_t elements = c.non_finite + std::max(c.typical.count, c.worst.count);
-  return {usual > 0 && std::isfinite(error) ? error / usual : 0, elements,
+  return {std::sqrt(c.error_squares / compared), usual > 0 ? std::sqrt(c.error_squares / usual) : 0, elements,
           static_cast<double>(elements) / compared};
 }
 
@@ -73,6 +69,45 @@ std::string beside(double actual, double expected) {
   while (digits < 9 && std::abs(actual - expected) < 10 * std::abs(expected) * std::pow(0.1, digits))
     ++digits;
   return fmt::format("{:.{}g}, expected {:.{}g}", actual, digits, expected, digits);
+}
+
+Inputs inputs_of(Device& device, const Assessment& assessment, const Tensors& tensors, bool on_device) {
+  if (assessment.replay) return Inputs::replayed;
+  return looks_independent(device, assessment, tensors, on_device) ? Inputs::independent : Inputs::any;
+}
+
+/// The first results whose errors the shortcuts cannot make.
+std::optional<Assessment> beyond_shortcuts(Device& device, const Assessment& assessment,
+                                           const Tensors& tensors, bool on_device,
+                                           std::span<const Cause> shortcuts) {
+  const Inputs inputs = inputs_of(device, assessment, tensors, on_device);
+  for (const Part& part : assessment.wrong_parts) {
+    Fetched fetched = fetch(device, part, tensors, on_device);
+    const std::vector<Role> left =
+        unexcused_results(device, part.problem, fetched.tensors, shortcuts, inputs);
+    if (left.empty()) continue;
+    for (const Role role : kOutputs) {
+      if (std::ranges::count(left, role) == 0) fetched.tensors[role] = {};
+    }
+    Assessment rest = Assessor(device).assess(part.problem, fetched.tensors, {.replay = assessment.replay});
+    rest.part = part;
+    rest.whole = assessment.whole;
+    return rest;
+  }
+  return std::nullopt;
+}
+
+void name_cause(const Diagnosis& diagnosis, Observation& observation) {
+  Finding& finding = observation.finding.value();
+  finding.name_cause(diagnosis.cause, diagnosis.text);
+  observation.flags = diagnosis.flags;
+  if (!diagnosis.flags.empty() && finding.cause.find(diagnosis.flags) == std::string::npos) {
+    finding.cause += fmt::format("; if that is meant, pass {}", diagnosis.flags);
+  }
+  if (is_shortcut(diagnosis.cause)) {
+    finding.code = Code::low_precision;
+    finding.message = fmt::format("{} is less precise than its dtype allows", finding.tensor);
+  }
 }
 
 }  // namespace
@@ -176,28 +211,24 @@ void advise_from_bshd(Observation& observation) {
 }
 
 void explain(Device& device, const Assessment& assessment, const Problem& problem, const Tensors& tensors,
-             bool on_device, Observation& observation) {
+             bool on_device, Observation& observation, const std::vector<Cause>& shortcuts) {
   Finding& finding = observation.finding.emplace(finding_for(assessment, problem));
   if (assessment.sees_no_key) finding.name_cause(Cause::no_key, finding.cause);
   if (assessment.grade > Grade::beyond_worst) return;
-  const Fetched part = fetch(device, assessment.part, tensors, on_device);
-  Inputs inputs = Inputs::replayed;
-  if (!assessment.replay)
-    inputs = looks_independent(device, assessment, tensors, on_device) ? Inputs::independent : Inputs::any;
-  const auto diagnosis = diagnose(device, assessment.part.problem, part.tensors, kDiagnosisSeconds, inputs);
-  if (!diagnosis) {
-    finding.notes.push_back({"note", "no other convention or known fault fits the result"});
-    return;
+  const std::optional<Assessment> wrong =
+      shortcuts.empty() ? assessment : beyond_shortcuts(device, assessment, tensors, on_device, shortcuts);
+  if (!wrong) {
+    return name_cause(
+        {shortcuts[0],
+         fmt::format("the kernel takes the shortcut {}, which can make this error", name_of(shortcuts[0]))},
+        observation);
   }
-  finding.name_cause(diagnosis->cause, diagnosis->text);
-  observation.flags = diagnosis->flags;
-  if (!diagnosis->flags.empty() && finding.cause.find(diagnosis->flags) == std::string::npos) {
-    finding.cause += fmt::format("; if that is meant, pass {}", diagnosis->flags);
-  }
-  if (is_shortcut(diagnosis->cause)) {
-    finding.code = Code::low_precision;
-    finding.message = fmt::format("{} is less precise than its dtype allows", finding.tensor);
-  }
+  finding = finding_for(*wrong, problem);
+  const Fetched part = fetch(device, wrong->part, tensors, on_device);
+  const auto diagnosis = diagnose(device, wrong->part.problem, part.tensors,
+                                  {inputs_of(device, *wrong, tensors, on_device), shortcuts});
+  if (diagnosis) return name_cause(*diagnosis, observation);
+  finding.notes.push_back({"note", "no other convention or known fault fits the result"});
 }
 
 }  // namespace attn

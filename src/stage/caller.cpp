@@ -136,7 +136,7 @@ void Caller::run_passes(const Trial& trial, const CallOptions& options, Observat
   run_pass(Pass::forward, trial, options, observation);
   if (!both || !observation.passed()) return;
   if (!abilities_.backward) {
-    observation.backward_refused = true;
+    observation.backward_refused = observation.has_no_backward = true;
     observation.reason = "the kernel has no backward pass";
     return;
   }
