@@ -106,6 +106,8 @@ Observation Supervisor::run(const Trial& trial) {
     recent_seconds_ =
         std::max(0.9 * recent_seconds_, observation.kernel_seconds - observation.compile_seconds);
   if (observation.fatal) restart();
+  // What stood in the way may have been left by the worker's earlier calls.
+  if (observation.fatal && observation.outcome == Outcome::undecided && !fresh) return run(trial);
   return observation;
 }
 
