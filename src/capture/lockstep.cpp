@@ -154,7 +154,7 @@ std::string Lockstep::judge(const Call& call, Report& verdict) {
   if (call.backward || !has_standard_lse(saved.problem)) saved.tensors[Role::lse] = {};
   try {
     validate(saved.problem);
-    judge_stored(device, saved, {.on_device = true, .sampled = true}, verdict);
+    judge_stored(device, saved, {.on_device = true, .sampled = true, .mean_will_do = true}, verdict);
   } catch (const InputError& error) {
     return error.what();
   } catch (const Inconclusive& error) {

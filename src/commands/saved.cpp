@@ -3,15 +3,19 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <set>
 
 #include "commands/check.hpp"
 #include "core/error.hpp"
 #include "core/text.hpp"
 #include "io/case_file.hpp"
+#include "judge/other_results.hpp"
 #include "judge/scan.hpp"
 
 namespace attn {
 namespace {
+
+constexpr const char* kTooLarge = "the tensors are above --max-dump, so they are not copied";
 
 bool is_recorded(const SavedCase& saved) { return !saved.trial.empty() || !saved.kernel.empty(); }
 
@@ -36,8 +40,21 @@ std::optional<std::string> write_copy(const SavedCase& saved, const DumpRequest&
                          .align_stated = saved.align_stated});
 }
 
+void file_failures(const SavedCase& saved, const Filing& filing, const std::vector<Finding*>& failures) {
+  Finding& first = *failures[0];
+  try {
+    const auto path = write_copy(saved, filing.request, name_of(first.code), first.message);
+    if (!path) return first.notes.push_back({"file", kTooLarge});
+    for (Finding* finding : failures) {
+      finding->case_file = *path;
+      finding->replay = shell_line({"attn-check", "check", *path});
+    }
+  } catch (const InputError& error) {
+    first.notes.push_back({"file", fmt::format("no case file: {}", error.what())});
+  }
+}
+
 void file_stored(const SavedCase& saved, const Filing& filing, bool on_pass, Report& report) {
-  constexpr const char* kTooLarge = "the tensors are above --max-dump, so they are not copied";
   // A case file has one copy of each input, so it cannot show what the backward dump alone holds.
   std::vector<Finding*> failures;
   for (Finding& finding : report.findings) {
@@ -51,17 +68,15 @@ void file_stored(const SavedCase& saved, const Filing& filing, bool on_pass, Rep
           {"dump", write_copy(saved, filing.request, "pass", "written on request").value_or(kTooLarge)});
     return;
   }
-  Finding& first = *failures[0];
-  try {
-    const auto path = write_copy(saved, filing.request, name_of(first.code), first.message);
-    if (!path) return first.notes.push_back({"file", kTooLarge});
-    for (Finding* finding : failures) {
-      finding->case_file = *path;
-      finding->replay = shell_line({"attn-check", "check", *path});
-    }
-  } catch (const InputError& error) {
-    first.notes.push_back({"file", fmt::format("no case file: {}", error.what())});
+  // The results that have their own names share a file, and each other one has its own.
+  std::map<const OtherResult*, std::vector<Finding*>> groups;
+  for (Finding* finding : failures) {
+    const auto other = std::ranges::find(saved.other_results, finding->tensor, &OtherResult::name);
+    groups[other == saved.other_results.end() || !other->role ? nullptr : &*other].push_back(finding);
   }
+  for (const auto& [other, findings] : groups)
+    file_failures(other == nullptr ? saved : with_result(saved, *other, other->role.value()), filing,
+                  findings);
 }
 
 /// A stored excess is the inputs' doing if the kernel shows the same one, and passes the replay.
@@ -87,6 +102,13 @@ bool has_usable_inputs(Device& device, const SavedCase& saved, Report& report) {
   if (!saved.trial.empty()) return true;
   SavedCase inputs = saved;
   for (const Role role : kOutputs) inputs.tensors[role] = {};
+  inputs.other_results.clear();
+  std::vector<std::string> results;
+  for (const Role role : kOutputs) {
+    if (saved.tensors[role] && !is_recorded(saved)) results.emplace_back(name_of(role));
+  }
+  for (const OtherResult& other : saved.other_results) results.push_back(other.name);
+  if (!results.empty()) report.assume("only the inputs are used, and not the stored " + listed(results));
   judge_stored(device, inputs, {}, report);
   if (!has_bad_inputs(report)) report.summary.clear();
   return !has_bad_inputs(report);
@@ -147,7 +169,12 @@ std::vector<SavedCall> read_and_scan(const Source& source, Report& report) {
     report.summary = "the tensors were only scanned";
     return {};
   }
+  std::set<std::string> results;  // These are scanned with their calls.
+  for (const SavedCall& call : calls) {
+    for (const OtherResult& other : call.readings[0].other_results) results.insert(other.name);
+  }
   for (const NamedTensor& tensor : read_unused_tensors(paths, source.options)) {
+    if (results.contains(tensor.name)) continue;
     if (auto finding = scan_named(*host, tensor)) {
       finding->code = Code::suspect;
       finding->notes.push_back({"next", "it is not known as a part of the call; --map says what it is"});

@@ -9,8 +9,8 @@ attn_layer(io
     archive.cpp array.cpp bytes.cpp entry.cpp hdf5.cpp hdf5_reader.cpp json_text.cpp numpy.cpp pickle.cpp
     pickled_tensors.cpp safetensors.cpp sources.cpp zip.cpp
     # Entries to attention calls.
-    api_record.cpp axes.cpp case_reader.cpp fields.cpp flashinfer.cpp grouping.cpp items.cpp names.cpp
-    precision.cpp reading.cpp saved_case.cpp stored_options.cpp understand.cpp
+    api_record.cpp axes.cpp case_reader.cpp fields.cpp flashinfer.cpp grouping.cpp head_axes.cpp items.cpp
+    leftovers.cpp names.cpp precision.cpp reading.cpp saved_case.cpp stored_options.cpp understand.cpp
     # Writing.
     atomic_file.cpp case_writer.cpp
   USES attn_core

@@ -39,12 +39,16 @@ std::string child_name(const std::string& parent, std::string_view key);
 
 // The readers of the formats. They run nothing from a file, and throw InputError without the file's name.
 
+// Those that return a size read one record from the front, and more may follow it.
+
 /// A zip archive: torch.save, C++ torch::save or .npz.
-void read_archive(const Bytes& file, Entries& entries);
+int64_t read_archive(const Bytes& file, const std::string& record, Entries& entries);
 /// A pickle stream: the old format of torch.save, or pickle.dump.
-void read_pickle(const Bytes& file, const std::string& name, Entries& entries);
-void read_npy(const Bytes& file, const std::string& name, Entries& entries);
-void read_safetensors(const Bytes& file, Entries& entries);
+int64_t read_pickle(const Bytes& file, const std::string& name, Entries& entries);
+int64_t read_npy(const Bytes& file, const std::string& name, Entries& entries);
+int64_t read_safetensors(const Bytes& file, const std::string& record, Entries& entries);
+/// Every record in a file of any of those formats. Several are named as the members of a list are.
+void read_records(const Bytes& file, Entries& entries);
 /// Attributes are entries too, under the name of their group or dataset.
 void read_hdf5(const std::filesystem::path& path, const Bytes& file, Entries& entries);
 

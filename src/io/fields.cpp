@@ -98,10 +98,9 @@ bool Field::active() const {
   return std::ranges::any_of(numbers(), [](double number) { return number != 0; });
 }
 
-std::string first_few(std::vector<std::string> names) {
-  constexpr int64_t kShown = 8;
-  if (const int64_t more = std::ssize(names) - kShown; more > 1) {
-    names.resize(kShown);
+std::string first_few(std::vector<std::string> names, int64_t shown) {
+  if (const int64_t more = std::ssize(names) - shown; more > 1) {
+    names.resize(shown);
     names.push_back(with_commas(more) + " more");
   }
   return listed(names);

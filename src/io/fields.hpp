@@ -25,12 +25,25 @@ struct Field {
 
 using FieldMap = std::map<std::string_view, Field>;  ///< By KnownName::name.
 
+/// An entry that has no part in the call by its name.
+struct Leftover {
+  Field field;       ///< Without a value if it is certain to play no part.
+  std::string name;  ///< As NamedTensor::name.
+  bool is_tensor = false;
+  bool shared = false;         ///< It lies as near to other calls.
+  bool describes_run = false;  ///< As "step" or "device" does.
+  std::optional<Role> hint;    ///< The tensor that a word of its name means.
+};
+
 /// What the files say about one call.
 struct Fields {
   std::string source;  ///< Begins each message.
   FieldMap named;
   FieldMap backward;  ///< Tensors that were dumped in both passes, as the backward pass saw them.
   std::vector<std::string> assumed;
+  std::vector<Leftover> leftovers;
+  std::vector<std::string_view> mapped;  ///< The names that --map settles, so that no leftover takes them.
+  std::optional<Element> bits;           ///< The integer type in which Q's bits were saved.
 
   const Field* find(std::string_view name) const {
     const auto found = named.find(name);
@@ -39,6 +52,6 @@ struct Fields {
 };
 
 /// "a, b and 7 more"
-std::string first_few(std::vector<std::string> names);
+std::string first_few(std::vector<std::string> names, int64_t shown = 8);
 
 }  // namespace attn

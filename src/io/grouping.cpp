@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <set>
 
-#include "io/saved_case.hpp"
+#include "io/leftovers.hpp"
 
 namespace attn {
 namespace {
@@ -11,6 +11,7 @@ namespace {
 struct Candidate {
   const Item* item;
   size_t nearness;
+  bool shared;  ///< With other calls.
 };
 
 struct Call {
@@ -67,8 +68,8 @@ void distribute(const std::vector<Item>& items, std::vector<Call>& calls, const 
     std::string_view scope = item.scope;
     while (!within.contains(scope)) scope = outer(scope);
     // Options also hold for the calls nested inside their own; tensors do not.
-    const std::vector<Call*>& nearest =
-        is_tensor(item) && exactly.contains(scope) ? exactly[scope] : within[scope];
+    const bool stays = is_tensor(item) || (item.known == nullptr && item.entry->is_tensor());
+    const std::vector<Call*>& nearest = stays && exactly.contains(scope) ? exactly[scope] : within[scope];
     const auto role = is_tensor(item) ? parse_role(item.known->name) : std::nullopt;
     if (nearest.size() > 1 && role && is_output(*role)) {
       reject("{}: {} could belong to any of {} calls; check them one at a time", source, item.label(),
@@ -77,7 +78,8 @@ void distribute(const std::vector<Item>& items, std::vector<Call>& calls, const 
     pairs += nearest.size();
     if (pairs > 1 << 20) reject("{}: its calls share too many entries; check them one at a time", source);
     for (Call* call : nearest)
-      call->candidates.push_back({&item, 2 * scope.size() + (scope == item.scope ? 1 : 0)});
+      call->candidates.push_back(
+          {&item, 2 * scope.size() + (scope == item.scope ? 1 : 0), nearest.size() > 1});
   }
 }
 
@@ -95,21 +97,20 @@ Fields gather(Call& call, const std::string& source) {
   if (!call.anchor->tag.empty()) fields.source += ": " + call.anchor->tag;
   std::ranges::stable_sort(call.candidates, std::greater(), &Candidate::nearness);
   std::array<std::map<std::string_view, Candidate>, 2> chosen;  // Forward or unmarked, and backward.
-  std::vector<std::string> ignored;
-  bool ignores_tensors = false;
   for (const Candidate& candidate : call.candidates) {
     const Item& item = *candidate.item;
     if (item.known != nullptr) {
       const auto [rival, first] =
           chosen[item.pass == PassMark::backward ? 1 : 0].try_emplace(item.known->name, candidate);
       if (first) continue;
-      if (rival->second.nearness == candidate.nearness && !agree(*rival->second.item, item)) {
+      const auto role = parse_role(item.known->name);
+      const bool is_result = role && is_output(*role);  // Each is judged.
+      if (!is_result && rival->second.nearness == candidate.nearness && !agree(*rival->second.item, item)) {
         reject("{0}: both {1} and {2} could be {3}; choose one with --map {3}=NAME", fields.source,
                rival->second.item->label(), item.label(), item.known->name);
       }
     }
-    ignores_tensors = ignores_tensors || item.entry->is_tensor();
-    ignored.push_back(item.named_by_file ? item.label() : item.entry->name);
+    add_leftover(item, candidate.shared, fields);
   }
   for (const auto& pass : chosen) {
     for (const auto& [name, candidate] : pass) {
@@ -118,9 +119,6 @@ Fields gather(Call& call, const std::string& source) {
         (fields.named.contains(name) ? fields.backward : fields.named)[name] = std::move(field);
     }
   }
-  const char* hint =
-      ignores_tensors && !fields.named.contains("out") ? "; --map out=NAME names a result" : "";
-  if (!ignored.empty()) fields.assumed.push_back("not used: " + first_few(ignored) + hint);
   return fields;
 }
 

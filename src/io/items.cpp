@@ -158,16 +158,29 @@ void name_by_tags(std::vector<Item>& items) {
   for (const Item& item : items) {
     for (const Tagged& tagged : taggings_of(item)) names[tagged.tag].insert(tagged.known->name);
   }
+  const auto makes_call = [&](const std::string& tag) {
+    const auto found = names.find(tag);
+    return found != names.end() && found->second.contains("q") && found->second.contains("k") &&
+           found->second.contains("v");
+  };
   for (Item& item : items) {
     if (item.known != nullptr) continue;
     for (const Tagged& tagged : taggings_of(item)) {
-      const std::set<std::string_view>& found = names[tagged.tag];
-      if (!found.contains("q") || !found.contains("k") || !found.contains("v")) continue;
+      if (!makes_call(tagged.tag)) continue;
       item.scope += tagged.tag + "/";
       item.tag = tagged.tag;
       item.known = tagged.known;
       item.pass = tagged.pass;
       break;
+    }
+    // A name that is not known, such as "layer0_result", still belongs to its tag.
+    for (size_t cut = 0; item.tag.empty() && cut < std::min<size_t>(item.leaf.size(), 100); ++cut) {
+      if (item.leaf[cut] != '_' && item.leaf[cut] != '-') continue;
+      for (const std::string& tag : {item.leaf.substr(0, cut), item.leaf.substr(cut + 1)}) {
+        if (!item.tag.empty() || !makes_call(tag)) continue;
+        item.scope += tag + "/";
+        item.tag = tag;
+      }
     }
   }
 }
@@ -190,11 +203,13 @@ void apply_map(std::vector<Item>& items, const std::map<std::string, std::string
   std::set<const Item*> mapped;
   for (const auto& [ours, theirs] : names) {
     const KnownName* known = find_name(ours);
-    if (known == nullptr)
-      reject("--map {}={}: '{}' is not the name of a tensor or an option", ours, theirs, ours);
-    std::string wanted = lower_case(theirs);
+    // NAME=none also takes the file's own name for an entry.
+    const bool dismisses = known == nullptr && lower_case(theirs) == "none";
+    std::string wanted = lower_case(dismisses ? ours : theirs);
     std::ranges::replace(wanted, '/', '.');
     const auto chosen = [&](const Item& item) { return answers_to(item, wanted); };
+    if (known == nullptr && !dismisses)
+      reject("--map {}={}: '{}' is not the name of a tensor or an option", ours, theirs, ours);
     if (wanted != "none" && std::ranges::none_of(items, chosen)) {
       unmatched.push_back(fmt::format("{}={}", ours, theirs));
       continue;
@@ -202,9 +217,11 @@ void apply_map(std::vector<Item>& items, const std::map<std::string, std::string
     for (Item& item : items) {
       if (chosen(item)) {
         item.known = known;
+        item.dismissed = dismisses;
         mapped.insert(&item);
-      } else if (item.known == known && !mapped.contains(&item)) {
+      } else if (!dismisses && item.known == known && !mapped.contains(&item)) {
         item.known = nullptr;
+        item.dismissed = true;
       }
     }
   }
@@ -215,6 +232,13 @@ void apply_map(std::vector<Item>& items, const std::map<std::string, std::string
 std::string Item::label() const {
   const std::string name = child_name("", file->path.filename().string());
   return named_by_file ? name : name.empty() ? entry->name : name + ": " + entry->name;
+}
+
+std::string Item::short_name() const {
+  // The name of a file that was itself named says nothing about which of its tensors this is.
+  fs::path path = file->inner.empty() && named_by_file ? file->path.filename() : file->inner;
+  const std::string stem = path.replace_extension().string();
+  return named_by_file ? stem : stem + (stem.empty() ? "" : ".") + entry->name;
 }
 
 Value Item::value() const {

@@ -17,11 +17,14 @@ struct Item {
   std::string tag;    ///< The "layer0" of "layer0_q", which then is part of the scope.
   PassMark pass = PassMark::unmarked;
   const KnownName* known = nullptr;
+  bool dismissed = false;  ///< By --map.
 
   bool is(std::string_view name) const { return known != nullptr && known->name == name; }
   bool holds_queries() const { return is("q") || is("qkv"); }
   /// "fwd_Q.pt", "dump.pt: layer.query"
   std::string label() const;
+  /// "fwd_Q", "layer.query": without the paths that the user named.
+  std::string short_name() const;
   /// Throws InputError, naming the file and the entry.
   Value value() const;
 };

@@ -32,7 +32,7 @@ constexpr KnownName kNames[] = {
     {"cu_seqlens", table, ""},
     {"cu_seqlens_q", table, "cu_seq_q cum_seq_q qo_indptr"},
     {"cu_seqlens_k", table, "cu_seqlens_kv cu_seq_k cum_seq_k"},
-    {"seqused_k", table, "cache_seqlens"},
+    {"seqused_k", table, "cache_seqlens nonpad_kv_seqlen"},
     {"block_table", table, "block_tables page_table"},
     {"max_seqlen", option, ""},
     {"max_seqlen_q", option, "max_q"},
@@ -41,8 +41,8 @@ constexpr KnownName kNames[] = {
     {"align", option, ""},
     {"scale", option, "softmax_scale sm_scale scaling"},
     {"window", option, "window_size sliding_window"},
-    {"window_left", option, "window_size_left"},
-    {"window_right", option, "window_size_right"},
+    {"window_left", option, "window_size_left left_window_size"},
+    {"window_right", option, "window_size_right right_window_size"},
     {"softcap", option, "soft_cap logits_soft_cap"},
     {"dropout", option, "dropout_p p_dropout"},
     {"dropout_seed", option, "philox_seed"},
@@ -52,6 +52,11 @@ constexpr KnownName kNames[] = {
     {"layout", option, "qkv_format"},
     {"kv_layout", option, ""},
     {"dtype", option, ""},
+    {"q_num_heads", option, ""},
+    {"num_heads", option, "n_heads nheads n_head num_attention_heads num_q_heads"},
+    {"kv_num_heads", option, "num_kv_heads n_kv_heads num_key_value_heads"},
+    {"kv_head_order", option, ""},
+    {"mask_inverted", option, ""},
     {"attention_chunk", unmodelled, ""},
     {"block_mask", unmodelled, "mask_mod"},
     {"cache_batch_idx", unmodelled, "kv_batch_idx"},
@@ -59,13 +64,44 @@ constexpr KnownName kNames[] = {
     {"key_padding_mask", unmodelled, ""},
     {"k_new", unmodelled, ""},
     {"v_new", unmodelled, ""},
+    {"past_key", unmodelled, ""},
+    {"past_value", unmodelled, ""},
     {"qv", unmodelled, ""},
     {"rotary_cos", unmodelled, ""},
     {"score_mod", unmodelled, ""},
     {"seqused_q", unmodelled, ""},
 };
 
+/// A name that ends in one of these words says where or how a call ran, repeats a size, or holds a
+/// by-product.
+constexpr std::string_view kRunWords =
+    " arch atol backend batch comment commit date description deterministic device dim epoch format gpu host "
+    "id"
+    " idx index iter iteration kernel layer loss lr model name note pid probs rank rtol seed seqlen shape "
+    "splits"
+    " stages step stride strides tag time timestamp training version warps weights ";
+
 }  // namespace
+
+std::vector<std::string> words_of(std::string_view name) {
+  std::vector<std::string> words(1);
+  for (const char letter : lower_case(name)) {
+    if (letter >= 'a' && letter <= 'z') {
+      words.back() += letter;
+    } else if (!words.back().empty()) {
+      words.emplace_back();
+    }
+  }
+  if (words.back().empty()) words.pop_back();
+  return words;
+}
+
+bool describes_run(std::string_view name) {
+  const std::vector<std::string> words = words_of(name);
+  if (words.empty()) return false;
+  return name == "batch_size" || name == "head_size" || name == "seq_len" || words[0] == "return" ||
+         kRunWords.find(" " + words.back() + " ") != std::string_view::npos;
+}
 
 std::string lower_case(std::string_view text) {
   std::string lower(text);

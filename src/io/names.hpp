@@ -2,6 +2,7 @@
 
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace attn {
 
@@ -21,6 +22,10 @@ struct KnownName {
 
 /// Null for an unknown spelling. Case does not matter.
 const KnownName* find_name(std::string_view spelling);
+/// Whether a name only tells about the run, as "step" and "torch_version" do.
+bool describes_run(std::string_view name);
+/// The runs of letters.
+std::vector<std::string> words_of(std::string_view name);
 std::string lower_case(std::string_view text);
 
 }  // namespace attn

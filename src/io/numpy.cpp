@@ -44,6 +44,16 @@ std::string_view without_byte_order(std::string_view type) {
   return type.substr(std::min(type.find_first_not_of("<>|="), type.size()));
 }
 
+/// The bytes of an array of a type such as "U12" or "c8", or more than any file has if that is not known.
+int64_t size_of_other(std::string_view code, const Shape& shape) {
+  uint8_t width = 0;
+  if (code.size() < 2 || std::from_chars(&code[1], code.data() + code.size(), width).ec != std::errc{} ||
+      element_count(shape) > int64_t{1} << 48) {
+    return INT64_MAX;
+  }
+  return element_count(shape) * width * (code[0] == 'U' ? 4 : 1);
+}
+
 }  // namespace
 
 Value numpy_value(const Bytes& data, const NumpyLayout& layout) {
@@ -70,7 +80,7 @@ Value numpy_value(const Bytes& data, const NumpyLayout& layout) {
   return array;
 }
 
-void read_npy(const Bytes& file, const std::string& name, Entries& entries) {
+int64_t read_npy(const Bytes& file, const std::string& name, Entries& entries) {
   if (!file.text().starts_with("\x93NUMPY")) reject("damaged: '{}' is not in the .npy format", name);
   const auto version = file.number<uint8_t>(6, "the .npy header");
   if (version < 1 || version > 3) reject("version {} of the .npy format is not supported", version);
@@ -81,15 +91,22 @@ void read_npy(const Bytes& file, const std::string& name, Entries& entries) {
   const Bytes data = file.slice(start + length, file.size - start - length, "the array");
 
   const std::string_view type = field(header, "descr");
-  if (type.starts_with('[')) return entries.add(name, Array{});
+  if (type.starts_with('[')) {
+    entries.add(name, Array{});
+    return file.size;
+  }
   const NumpyLayout layout{std::string(type.substr(0, type.find_first_of("'\""))),
                            parse_shape(field(header, "shape")),
                            field(header, "fortran_order").starts_with("True")};
   const std::string_view code = without_byte_order(layout.type);
-  if (code == "O") return read_pickle(data, name, entries);
-  if (element_for(code) == Element::other) return entries.add(name, numpy_value(data, layout));
-  elements_in(data, element_for(code), layout.shape);
+  if (code == "O") return start + length + read_pickle(data, name, entries);
+  if (element_for(code) == Element::other) {
+    const Bytes elements = data.slice(0, std::min(data.size, size_of_other(code, layout.shape)), "the array");
+    entries.add(name, numpy_value(elements, layout));
+    return start + length + elements.size;
+  }
   entries.add_later(name, [data, layout] { return numpy_value(data, layout); });
+  return start + length + elements_in(data, element_for(code), layout.shape).size;
 }
 
 }  // namespace attn

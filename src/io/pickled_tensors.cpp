@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 
+#include "io/names.hpp"
 #include "io/numpy.hpp"
 
 namespace attn {
@@ -45,13 +46,31 @@ std::string numpy_type(const Node& dtype) {
   return std::string(order).append(dtype.argument(0).text.substr(0, 32));
 }
 
+bool is_tensor_maker(const Node* node) {
+  return node->made_by("torch").starts_with("_rebuild") || !node->made_by("numpy").empty();
+}
+
+/// It is pickled as its class and its members, without their names.
+bool is_named_tuple(const Node& node) {
+  return node.state == nullptr && node.items.empty() && node.arguments != nullptr &&
+         !is_tensor_maker(&node) && std::ranges::count_if(node.arguments->items, is_tensor_maker) >= 2;
+}
+
+bool holds_call(const Node& fields) {
+  for (size_t i = 0; i < std::min<size_t>(fields.items.size(), 512); i += 2) {
+    const KnownName* known = find_name(fields[i].text.substr(0, 32));
+    if (known != nullptr && (known->name == "q" || known->name == "qkv" || known->name == "out")) return true;
+  }
+  return false;
+}
+
 /// The old format: three pickles of preamble, the data, the storages' keys, and then each storage.
 struct OldFormat {
   std::shared_ptr<const Pickle> data;
   std::map<std::string, Bytes> storages;
+  int64_t offset = 0;  ///< Of its end, once it is read.
 
   explicit OldFormat(const Bytes& file) {
-    int64_t offset = 0;
     for (int preamble = 0; preamble < 3; ++preamble) offset = Pickle(file, offset).end();
     data = std::make_shared<Pickle>(file, offset);
     std::map<std::string_view, const Node*> types;
@@ -273,15 +292,25 @@ struct Walker {
     return true;
   }
 
-  /// Objects that only hold named fields. At the top of a file, that is taken of any object.
+  /// Objects that only hold named fields. At the top of a file, that is taken of any object, and below
+  /// it of one that holds Q or a result.
   bool visit_record(const Node& node, const std::string& name, int depth) {
     const std::string_view maker = node.made_by("");
+    if (maker == "deque") {
+      visit_list(node, name, depth);
+      return true;
+    }
+    if (is_named_tuple(node)) {
+      visit_list(*node.arguments, name, depth);
+      return true;
+    }
     if (maker == "OrderedDict" || maker == "defaultdict" || (depth == 0 && !node.items.empty())) {
       visit_dict(node, name, depth);
       return true;
     }
+    if (node.state == nullptr || node.state->kind != Kind::dict) return false;
     const bool record = depth == 0 || maker.ends_with("Namespace") || !node.made_by("__torch__").empty();
-    if (!record || node.state == nullptr || node.state->kind != Kind::dict) return false;
+    if (!record && !holds_call(*node.state)) return false;
     visit_dict(*node.state, name, depth);
     return true;
   }
@@ -297,11 +326,13 @@ void read_pickled_tensors(std::shared_ptr<const Pickle> pickle, StorageSource st
   Walker{std::make_shared<Loader>(std::move(pickle), std::move(storages)), entries}.visit(root, name, 0);
 }
 
-void read_pickle(const Bytes& file, const std::string& name, Entries& entries) {
+int64_t read_pickle(const Bytes& file, const std::string& name, Entries& entries) {
   std::shared_ptr<const Pickle> pickle = std::make_shared<Pickle>(file, 0);
   std::map<std::string, Bytes> storages;
+  int64_t end = pickle->end();
   if (pickle->root().integer == kOldFormatMagic) {
     OldFormat old(file);
+    end = old.offset;
     pickle = old.data;
     storages = std::move(old.storages);
   }
@@ -310,6 +341,7 @@ void read_pickle(const Bytes& file, const std::string& name, Entries& entries) {
     return storages.at(key);
   };
   read_pickled_tensors(pickle, source, name, entries);
+  return end;
 }
 
 }  // namespace attn

@@ -49,6 +49,7 @@ void give_bits_a_type(const Group& group, std::optional<DType> hint, Fields& fie
     }
     if (note.empty())
       note = fmt::format("{} values are read as the bits of {}", name_of(array.element), name_of(*meant));
+    fields.bits = array.element;
     array.element = element_of(*meant);
   }
   if (!note.empty()) fields.assumed.push_back(note);

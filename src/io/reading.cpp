@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "io/axes.hpp"
+#include "io/leftovers.hpp"
 
 namespace attn {
 namespace {
@@ -156,6 +157,19 @@ SavedCase read_in_layout(const Fields& fields, Layout layout, SavedCase saved) {
     }
   }
   saved.keep_alive = owners;
+  const auto views_of = [&](const Field& field) {
+    Tensors views;
+    for (const Role role : kOutputs) {
+      try {
+        if (!is_gradient(role) || !problem.paged())
+          views[role] = view_for(role, field, fields, orders, problem);
+      } catch (const InputError&) {
+        continue;  // Its shape is not that of this result.
+      }
+    }
+    return views;
+  };
+  place_leftovers(fields, views_of, saved);
   return saved;
 }
 

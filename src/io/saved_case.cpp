@@ -25,7 +25,12 @@ std::vector<SavedCall> understand_files(const std::vector<SourceFile>& files, co
     reject("{}: --map {} matches nothing; it holds {}", source, unmatched[0], first_few(names));
   }
   std::vector<SavedCall> calls;
-  for (Fields& fields : group_calls(items, source)) calls.push_back(understand(std::move(fields), options));
+  for (Fields& fields : group_calls(items, source)) {
+    for (const auto& [ours, theirs] : options.names) {
+      if (const KnownName* known = find_name(ours)) fields.mapped.push_back(known->name);
+    }
+    calls.push_back(understand(std::move(fields), options));
+  }
   return calls;
 }
 
@@ -47,13 +52,8 @@ NamedTensor tensor_of(const Item& item, Array array) {
       reject("{} is broadcast along one of more than four axes", item.entry->name);
     if (!item.is("bias")) limit_repetition(array);
   });
-  // The name of a file that was itself named says nothing about which of its tensors this is.
-  fs::path file =
-      item.file->inner.empty() && item.named_by_file ? item.file->path.filename() : item.file->inner;
-  std::string name = file.replace_extension().string();
-  if (!item.named_by_file) name += (name.empty() ? "" : ".") + item.entry->name;
   const auto role = item.known == nullptr ? std::nullopt : parse_role(item.known->name);
-  return {name, four_axes(array), array.shape, role, array.keep_alive};
+  return {item.short_name(), four_axes(array), array.shape, role, array.keep_alive};
 }
 
 }  // namespace
@@ -144,7 +144,7 @@ std::vector<NamedTensor> read_unused_tensors(const std::vector<fs::path>& paths,
       const Value value = item.value();
       const auto* array = std::get_if<Array>(&value);
       if (array == nullptr || !is_floating(array->element)) continue;
-      tensors.emplace_back(tensor_of(item, *array)).name = item.label();
+      tensors.push_back(tensor_of(item, *array));
     } catch (const InputError&) {
       continue;  // Nothing depends on it, and the report lists it as not used.
     }

@@ -16,6 +16,16 @@ struct Origin {
   int storage = -1;    ///< Tensors with the same number, if not -1, share a storage.
 };
 
+/// A tensor that has the shape of a result, and a name that does not make it one.
+struct OtherResult {
+  std::string name;
+  Tensors views;                 ///< As each result that it could be.
+  bool named_as_result = false;  ///< A word of its name says which: "out_ref".
+  bool named_otherwise = false;  ///< A word of its name speaks against it: "q_before_rope".
+  std::shared_ptr<const void> keep_alive;
+  std::optional<Role> role;  ///< What it was judged as.
+};
+
 /// Saved tensors, understood as one attention call.
 struct SavedCase {
   Problem problem;  ///< Validated. `backward` is set when dout is there, unless a flag says otherwise.
@@ -25,6 +35,8 @@ struct SavedCase {
   Tensors tensors;
   Tensors backward_inputs;  ///< Q, K, V and others as the backward pass saw them, when dumped apart.
   PerRole<Origin> origins;
+  std::vector<OtherResult> other_results;
+  std::vector<std::string> unknown_options;  ///< Entries that are set, and could change the right result.
   Layout layout = Layout::bhsd;
   bool causal_stated = false;  ///< By the file or by a flag.
   bool align_stated = false;

@@ -92,7 +92,37 @@ void open_folder(const fs::path& folder, Sources& sources) {
   }
 }
 
+int64_t read_record(const Bytes& rest, const std::string& name, Entries& entries) {
+  switch (format_of(rest.text())) {
+    case Format::archive:
+      return read_archive(rest, name, entries);
+    case Format::pickle:
+      return read_pickle(rest, name, entries);
+    case Format::npy:
+      return read_npy(rest, name, entries);
+    case Format::safetensors:
+      return read_safetensors(rest, name, entries);
+    default:
+      reject_format(rest.text());
+  }
+}
+
 }  // namespace
+
+void read_records(const Bytes& file, Entries& entries) {
+  constexpr int64_t kMaxRecords = 10'000;
+  const auto is_end = [&](int64_t offset) {
+    return file.text().find_first_not_of("\0\n\r "sv, offset) == std::string_view::npos;
+  };
+  if (is_end(read_record(file, "", entries))) return;
+  entries = {};
+  for (int64_t offset = 0, number = 0; !is_end(offset); ++number) {
+    if (number == kMaxRecords) reject("it holds more than the limit of 10,000 records");
+    offset += blaming(fmt::format("record {}, at byte {}", number, offset), [&] {
+      return read_record(file.slice(offset, file.size - offset, "a record"), std::to_string(number), entries);
+    });
+  }
+}
 
 const Entry* SourceFile::find(std::string_view name) const {
   const auto found = std::ranges::find(entries, name, &Entry::name);
@@ -103,20 +133,7 @@ SourceFile open_source(const fs::path& path) {
   Entries entries;
   blaming(path.string(), [&] {
     const Bytes file = map_file(path);
-    switch (format_of(file.text())) {
-      case Format::archive:
-        return read_archive(file, entries);
-      case Format::pickle:
-        return read_pickle(file, "", entries);
-      case Format::npy:
-        return read_npy(file, "", entries);
-      case Format::hdf5:
-        return read_hdf5(path, file, entries);
-      case Format::safetensors:
-        return read_safetensors(file, entries);
-      default:
-        reject_format(file.text());
-    }
+    format_of(file.text()) == Format::hdf5 ? read_hdf5(path, file, entries) : read_records(file, entries);
   });
   return {path, {}, std::move(entries.items)};
 }

@@ -33,6 +33,12 @@ bool is_base_2(const Field& field) {
   reject("{} must be 2 or e", field.label);
 }
 
+bool is_modulo(const Field& field) {
+  if (field.text() != "modulo" && field.text() != "grouped")
+    reject("{} must be grouped or modulo", field.label);
+  return field.text() == "modulo";
+}
+
 void read_window(const Fields& fields, Problem& problem) {
   if (const Field* field = fields.find("window")) {
     const std::vector<int32_t> bounds = field->indices();
@@ -84,6 +90,10 @@ void read_stored_options(const Fields& fields, const ProblemFlags& flags, SavedC
   if (const Field* field = stored("softcap", flags.softcap)) problem.softcap = field->number();
   if (const Field* field = stored("dropout", flags.dropout)) problem.dropout = field->number();
   if (const Field* field = stored("lse_base", flags.lse_base_2)) problem.lse_base_2 = is_base_2(*field);
+  if (const Field* field = stored("kv_head_order", flags.kv_head_modulo))
+    problem.kv_head_modulo = is_modulo(*field);
+  if (const Field* field = stored("mask_inverted", flags.mask_inverted))
+    problem.mask_inverted = field->number() != 0;
   if (!flags.window) read_window(fields, problem);
   problem.backward = fields.find("dout") != nullptr;
   flags.apply_to(problem);

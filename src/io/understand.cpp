@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "io/head_axes.hpp"
 #include "io/precision.hpp"
 #include "io/reading.hpp"
 #include "io/stored_options.hpp"
@@ -128,7 +129,8 @@ SavedCall all_readings(Fields& fields, const ReadOptions& options) {
   settle_precision(fields, options.precision, common.problem);
   const bool on_device = fields.named.at(fields.find("q") != nullptr ? "q" : "qkv").array().on_device;
   if (common.problem.dtype == DType::e4m3 && !on_device) default_descales(fields);
-  const std::optional<Layout> layout = options.layout ? options.layout : stored_layout(fields);
+  std::optional<Layout> layout = give_heads_one_axis(fields);
+  if (!layout) layout = options.layout ? options.layout : stored_layout(fields);
 
   std::optional<InputError> first_error;
   for (const size_t axis : packed_axes(fields)) {

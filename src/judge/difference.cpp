@@ -10,6 +10,8 @@
 #include "core/error.hpp"
 #include "core/text.hpp"
 #include "judge/evidence.hpp"
+#include "judge/mean.hpp"
+#include "judge/other_results.hpp"
 #include "judge/scan.hpp"
 #include "judge/stored.hpp"
 
@@ -141,7 +143,7 @@ std::vector<Side> judge_sides(Device& device, const std::array<std::filesystem::
     for (const int number : {0, 1}) {
       Side& side = sides.emplace_back(Side{paths[number]});
       side.saved = choose_reading(device, calls[number], {.others = calls}, side.report);
-      judge_stored(device, side.saved, {}, side.report);
+      judge_stored(device, side.saved, {.mean_will_do = true}, side.report);
       if (!side.report.inconclusive.empty()) throw Inconclusive(side.report.inconclusive[0]);
     }
   } catch (const std::runtime_error& error) {
@@ -150,6 +152,13 @@ std::vector<Side> judge_sides(Device& device, const std::array<std::filesystem::
   }
   for (const Side& side : sides) {
     for (const std::string& sentence : side.report.assumed) report.assume(sentence);
+    std::vector<SavedCase> results{side.saved};
+    for (const OtherResult& other : side.saved.other_results) {
+      if (other.role == Role::out) results.push_back(with_result(side.saved, other, Role::out));
+    }
+    for (const SavedCase& saved : results) {
+      if (passes_as_mean(device, saved.problem, saved.tensors, false)) report.doubt(kMeanDoubt);
+    }
   }
   return sides;
 }
@@ -215,7 +224,7 @@ void diff_sets(Device& device, const std::array<std::filesystem::path, 2>& paths
       continue;
     }
     differences.emplace_back(*finding, a);
-    some_result = some_result || (a->role && is_output(*a->role));
+    some_result = some_result || !a->role || is_output(*a->role);
     only_results = only_results && finding->index && !(a->role && is_input(*a->role));
   }
   const std::vector<Side> sides =

@@ -9,6 +9,8 @@
 #include "core/text.hpp"
 #include "judge/evidence.hpp"
 #include "judge/independence.hpp"
+#include "judge/mean.hpp"
+#include "judge/other_results.hpp"
 #include "judge/scan.hpp"
 
 namespace attn {
@@ -102,7 +104,12 @@ std::optional<size_t> only_fit(Device& device, const SavedCall& call, const Stor
                                FitTest fits) {
   std::vector<size_t> found;
   for (size_t i = 0; i < call.readings.size(); ++i) {
-    if (fits(device, call.readings[i], options)) found.push_back(i);
+    const SavedCase& saved = call.readings[i];
+    const auto other_fits = [&](const OtherResult& other) {
+      return other.views[Role::out] && fits(device, with_result(saved, other, Role::out), options);
+    };
+    if (fits(device, saved, options) || std::ranges::any_of(saved.other_results, other_fits))
+      found.push_back(i);
   }
   return found.size() == 1 ? std::optional(found[0]) : std::nullopt;
 }
@@ -205,6 +212,13 @@ void judge_results(Device& device, SavedCase& saved, const StoredOptions& option
   if (result_elements(problem) == 0) report.assume("the results have no elements");
   if (assessment.blunt())
     report.doubt("rounding alone could explain most of a result, so it could not be checked");
+  const bool may_be_rounding =
+      assessment.grade == Grade::beyond_typical &&
+      (assessment.marginal() || !looks_independent(device, assessment, saved.tensors, options.on_device));
+  const bool is_mean = (assessment.grade == Grade::within || may_be_rounding) && !options.kernel_follows &&
+                       !options.mean_will_do &&
+                       passes_as_mean(device, problem, saved.tensors, options.on_device);
+  if (is_mean) report.doubt(kMeanDoubt);
   if (assessment.grade == Grade::within) {
     if (auto shrinkage = find_shrinkage(device, assessment, problem, saved.tensors, options.on_device))
       report.add(*shrinkage);
@@ -212,15 +226,27 @@ void judge_results(Device& device, SavedCase& saved, const StoredOptions& option
   }
 
   Observation observation;
-  explain(device, assessment, problem, saved.tensors, options.on_device, observation);
+  // Where Q and K hardly matter, some other scale or mask fits by chance.
+  if (is_mean) {
+    observation.finding = finding_for(assessment, problem);
+  } else {
+    explain(device, assessment, problem, saved.tensors, options.on_device, observation);
+  }
   if (saved.layout == Layout::bshd) advise_from_bshd(observation);
   Finding& finding = observation.finding.value();
-  if (assessment.grade == Grade::beyond_typical && !observation.diagnosed() &&
-      (assessment.marginal() || !looks_independent(device, assessment, saved.tensors, options.on_device))) {
+  if (may_be_rounding && !observation.diagnosed()) {
     finding.code = Code::suspect;
     finding.message =
         fmt::format("{} is beyond the typical rounding error, but within the worst case", finding.tensor);
     finding.notes.push_back({"next", "pass --kernel, so that a rerun can decide"});
+  }
+  if (finding.code == Code::mismatch && !saved.unknown_options.empty()) {
+    return report.doubt(
+        fmt::format("{}{}, but the files also hold {}, which may change the right result; if the kernel did "
+                    "not use that, "
+                    "pass --map {}=none",
+                    finding.message, finding.cause.empty() ? "" : " (" + finding.cause + ")",
+                    listed(saved.unknown_options), fmt::join(saved.unknown_options, "=none,")));
   }
   report.add(finding);
 }
@@ -250,7 +276,8 @@ SavedCase& choose_reading(Device& device, SavedCall& call, const StoredOptions& 
   const auto is_finite = [&](std::span<const Role> roles) {
     return scan_roles(*reader, likelier, likelier.tensors, roles).empty();
   };
-  const bool only_scanned = !has_results(likelier.tensors) && !options.needs_layout && call.objection.empty();
+  const bool only_scanned = !has_results(likelier.tensors) && likelier.other_results.empty() &&
+                            !options.needs_layout && call.objection.empty();
   if (only_scanned || !is_finite(kValueInputs) || !is_finite(kOutputs)) {
     report.assume(fmt::format("positions are named as if the layout were {}; --layout states it",
                               name_of(likelier.layout)));
@@ -300,6 +327,10 @@ void judge_stored(Device& device, SavedCase& saved, const StoredOptions& options
         "out");
   } else if (has_gradients && !saved.tensors[Role::dout]) {
     report.doubt("gradients cannot be judged without dout, and were only scanned");
+  }
+  if (finite) judge_other_results(device, saved, options, report);
+  for (const OtherResult& other : saved.other_results) {
+    if (!finite) report.assume("not used: " + other.name);
   }
 }
 

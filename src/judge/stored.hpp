@@ -7,10 +7,11 @@
 namespace attn {
 
 struct StoredOptions {
-  bool on_device = false;             ///< The case's views already point into `device`'s memory.
-  bool sampled = false;               ///< Judge some rows of some heads, at a small fraction of the cost.
-  bool needs_layout = false;          ///< A kernel will run on the inputs, so their layout always matters.
-  bool kernel_follows = false;        ///< That run will judge what the stored results leave open.
+  bool on_device = false;       ///< The case's views already point into `device`'s memory.
+  bool sampled = false;         ///< Judge some rows of some heads, at a small fraction of the cost.
+  bool needs_layout = false;    ///< A kernel will run on the inputs, so their layout always matters.
+  bool kernel_follows = false;  ///< That run will judge what the stored results leave open.
+  bool mean_will_do = false;    ///< The inputs are a program's own, and need not tell out from a mean of V.
   std::span<const SavedCall> others;  ///< Calls saved with this one, which may settle its layout.
 };
 
@@ -21,8 +22,9 @@ std::unique_ptr<Device> open_judging_device(const std::string& name);
 /// are not finite or there is nothing to judge, the one with fewer heads. Throws InputError otherwise.
 SavedCase& choose_reading(Device& device, SavedCall& call, const StoredOptions& options, Report& report);
 
-/// Scans a saved case and judges its stored results, without a kernel. Adds findings, figures, assumptions
-/// and doubts to the report. Where the alignment was not stated, `saved.problem` gets the one that fits.
+/// Scans a saved case and judges its stored results, those under other names too, without a kernel. Adds
+/// findings, figures, assumptions and doubts to the report. Where the alignment was not stated,
+/// `saved.problem` gets the one that fits.
 void judge_stored(Device& device, SavedCase& saved, const StoredOptions& options, Report& report);
 
 }  // namespace attn

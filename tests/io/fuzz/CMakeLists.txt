@@ -15,7 +15,8 @@ add_link_options(${sanitizers})
 
 add_library(core STATIC ${src}/core/dtype.cpp ${src}/core/json.cpp ${src}/core/problem.cpp
                         ${src}/core/tensor.cpp ${src}/core/text.cpp)
-set(readers array.cpp bytes.cpp entry.cpp json_text.cpp numpy.cpp pickle.cpp pickled_tensors.cpp safetensors.cpp)
+set(readers array.cpp bytes.cpp entry.cpp json_text.cpp names.cpp numpy.cpp pickle.cpp pickled_tensors.cpp
+            safetensors.cpp)
 list(TRANSFORM readers PREPEND ${src}/io/)
 add_library(formats STATIC ${readers})
 target_link_libraries(formats core)

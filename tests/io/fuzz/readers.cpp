@@ -19,7 +19,7 @@ void read(const Bytes& file, int format) {
   Entries entries;
   if (format == 0) read_pickle(file, "", entries);
   if (format == 1) read_npy(file, "", entries);
-  if (format == 2) read_safetensors(file, entries);
+  if (format == 2) read_safetensors(file, "", entries);
   for (const Entry& entry : entries.items) touch(entry.get());
 }
 
