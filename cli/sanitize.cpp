@@ -22,10 +22,11 @@ using sanitizer::Session;
 using Words = std::vector<std::string>;
 
 /// The flags of `audit` that say how to call a kernel, and on what.
-constexpr std::array kAuditOptions{
-    "--cases",    "--seed",     "--device", "--out",      "--shape",  "--kv-len", "--kv-heads",
-    "--head-dim", "--v-dim",    "--dtype",  "--align",    "--window", "--scale",  "--softcap",
-    "--dropout",  "--lse-base", "--layout", "--requires", "--call",   "--arg",    "--python"};
+constexpr std::array kAuditOptions{"--cases",    "--seed",          "--device",   "--out",      "--shape",
+                                   "--kv-len",   "--kv-heads",      "--head-dim", "--v-dim",    "--dtype",
+                                   "--align",    "--window",        "--scale",    "--softcap",  "--dropout",
+                                   "--lse-base", "--kv-head-order", "--layout",   "--requires", "--call",
+                                   "--arg",      "--python"};
 
 struct SanitizeFlags {
   Words program;
@@ -36,6 +37,7 @@ struct SanitizeFlags {
   Words for_audit;
   std::optional<bool> causal;
   std::optional<bool> backward;
+  std::optional<bool> mask_inverted;
   OutputFlags output;
 };
 
@@ -61,6 +63,7 @@ auto adding_name_to(Words& parts) {
 void complete(SanitizeFlags& flags) {
   if (flags.causal) flags.for_audit.emplace_back(*flags.causal ? "--causal" : "--no-causal");
   if (flags.backward) flags.for_audit.emplace_back(*flags.backward ? "--backward" : "--no-backward");
+  if (flags.mask_inverted == true) flags.for_audit.emplace_back("--mask-inverted");
   if (int{!flags.program.empty()} + int{!flags.from.empty()} + int{!flags.kernel.empty()} != 1) {
     throw InputError("sanitize takes one of --kernel K, --from REPORT.xml... and -- PROGRAM ARGS...");
   }
@@ -197,6 +200,7 @@ void declare_run(Arguments& arguments, SanitizeFlags& flags) {
   }
   arguments.flag("--causal", flags.causal, "As in audit");
   arguments.flag("--backward", flags.backward, "As in audit");
+  arguments.flag("--mask-inverted", flags.mask_inverted, "As in audit");
 }
 
 }  // namespace

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 
-#include "core/error.hpp"
 #include "core/text.hpp"
 #include "explore/conventions.hpp"
 #include "explore/questions.hpp"
@@ -93,9 +92,8 @@ Trial trial_for_saved(Session& session, const SavedCase& saved, const Source& so
   const Abilities& abilities = session.supervisor.abilities();
   if (saved.trial.empty() || abilities.requires_that(ATTN_NEEDS_CONTIGUOUS))
     trial.natural_order = abilities.natural_order();
-  if (trial.problem().backward && !saved.tensors[Role::dout] && !saved.recipe_only) {
-    throw InputError(fmt::format("{}: the backward pass needs dout, which is not there", source.files.at(0)));
-  }
+  if (trial.problem().backward && !saved.tensors[Role::dout] && !saved.recipe_only)
+    session.report.assume("the files hold no dout, so the kernel gets one of normal values");
   declare_built_in(session.supervisor, trial.problem(), session.report);
   if (!saved.trial.empty()) return trial;
 

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "commands/scripts.hpp"
 #include "core/text.hpp"
 #include "explore/questions.hpp"
 #include "explore/tally.hpp"
@@ -12,6 +13,22 @@
 #include "runner/interrupt.hpp"
 
 namespace attn {
+namespace {
+
+ScriptGoal goal_of(const Failure& failure) {
+  const Symptom symptom = failure.symptom();
+  const Finding& seen = failure.observation.finding.value();
+  return {.code = symptom.code,
+          .loud = failure.observation.fatal || symptom.code == Code::exception ||
+                  symptom.code == Code::launch_failed || symptom.code == Code::invalid_output,
+          .tensor = symptom.tensor,
+          .index = symptom.manner == Manner::values || symptom.code == Code::race
+                       ? seen.index.value_or(Dims{})
+                       : Dims{},
+          .timeout = failure.observation.timeout};
+}
+
+}  // namespace
 
 Observation Investigator::run(Trial trial, int64_t number, bool spares_workers) {
   if (const Casebook::Entry* doom = casebook_.doom_of(trial, spares_workers)) {
@@ -21,7 +38,24 @@ Observation Investigator::run(Trial trial, int64_t number, bool spares_workers) 
   const Observation observation = examine(trial);
   count(trial, observation);
   consider(trial, observation, number);
+  look_past_forward(trial, observation, number);
   return observation;
+}
+
+/// A wrong output is all that a trial reports, so a fault in every forward pass would hide the backward
+/// one's.
+void Investigator::look_past_forward(Trial trial, const Observation& observation, int64_t number) {
+  constexpr int64_t kMostLooks = 12;
+  if (!lab_.simplifies() || trial.probe != kReferenceProbe || !trial.problem().backward ||
+      !observation.failed())
+    return;
+  const Symptom symptom = symptom_of(observation);
+  if (symptom.manner != Manner::values || symptom.pass != Pass::forward || observation.backward_refused ||
+      ++looks_past_forward_ > kMostLooks)
+    return;
+  trial.gradients_only = true;
+  const Observation gradients = examine(trial);
+  if (gradients.failed()) consider(trial, gradients, number);
 }
 
 void Investigator::count(const Trial& trial, const Observation& observation) {
@@ -29,7 +63,8 @@ void Investigator::count(const Trial& trial, const Observation& observation) {
   tally(trial, observation, report);
   if (observation.outcome != Outcome::refused && !observation.backward_refused) return;
   refuse_no_values(trial, observation);
-  if (!session_.no_refusals || trial.probe != kReferenceProbe || observation.has_no_backward) return;
+  const bool is_forward_only = observation.has_no_backward && report.coverage.backward.judged == 0;
+  if (!session_.no_refusals || trial.probe != kReferenceProbe || is_forward_only) return;
   const Finding refusal{.code = Code::refused,
                         .message = "the kernel refuses an ordinary case: " + observation.reason,
                         .key = reason_class(observation.reason),
@@ -98,7 +133,7 @@ void Investigator::write_case(const Casebook::Entry& entry) {
   DumpRequest request = filing.request;
   request.stem = name_of(finding.code);
   request.note = finding.message;
-  request.script = true;
+  request.script = goal_of(failure);
   try {
     if (!failure.observation.fatal && finding.code != Code::race && finding.code != Code::unrepeatable) {
       if (finding.code == Code::history_dependent) session_.supervisor.restart();
@@ -146,6 +181,24 @@ void Investigator::conduct(const std::function<void()>& work, const std::functio
   publish();
 }
 
+void Investigator::hand_over_script(const Failure& failure, const Dump& dump, Finding& finding) {
+  if (dump.script.empty()) return;
+  const std::filesystem::path path = std::filesystem::path(dump.case_file).replace_extension(".py");
+  session_.progress(1, fmt::format("trying the script for {}", name_of(finding.code)));
+  session_.supervisor.restart();  // The worker may hold much of the device's memory.
+  std::optional<std::string> obstacle;
+  try {
+    obstacle = try_script(path, dump.script, goal_of(failure), session_.filing.python);
+  } catch (const InputError& error) {
+    obstacle = error.what();
+  }
+  if (obstacle) {
+    finding.notes.push_back({"no script", *obstacle});
+  } else {
+    finding.script = path;
+  }
+}
+
 void Investigator::publish() {
   for (const Casebook::Entry& entry : casebook_.entries()) {
     Finding finding = conclude(entry.failure, lab_.plain());
@@ -155,7 +208,7 @@ void Investigator::publish() {
     if (!dump.remark.empty()) finding.notes.push_back({"file", dump.remark});
     if (!dump.case_file.empty()) {
       finding.case_file = dump.case_file;
-      finding.script = dump.script;
+      hand_over_script(entry.failure, dump, finding);
       std::vector<std::string> words{"attn-check", "check", finding.case_file};
       words.insert(words.end(), session_.filing.replay_words.begin(), session_.filing.replay_words.end());
       finding.replay = shell_line(words);

@@ -38,6 +38,8 @@ class Investigator {
  private:
   bool fails_the_run(const Finding& finding) const;
   void refuse_no_values(const Trial& trial, const Observation& refusal);
+  void look_past_forward(Trial trial, const Observation& observation, int64_t number);
+  void hand_over_script(const Failure& failure, const Dump& dump, Finding& finding);
   void write_case(const Casebook::Entry& entry);
   void publish();
 
@@ -47,6 +49,7 @@ class Investigator {
   std::map<const Casebook::Entry*, Dump> dumps_;
   bool failed_ = false;
   int64_t hangs_ = 0;
+  int64_t looks_past_forward_ = 0;
 };
 
 }  // namespace attn

@@ -75,7 +75,8 @@ void shape_bias(const Problem& problem, const Recipe& recipe, Distribution& valu
   values.mask_edge = recipe.mask == MaskPattern::first_keys ? leading : problem.kv_len - problem.kv_len / 3;
   if (dtype == DType::boolean) {
     values.scale = 0;
-    values.offset = 1;
+    values.offset = problem.seen_mark() ? 1 : 0;
+    values.masked_value = 1 - values.offset;
   } else {
     values.masked_value = recipe.finite_mask ? static_cast<float>(-largest_finite(dtype))
                                              : -std::numeric_limits<float>::infinity();

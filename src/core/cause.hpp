@@ -14,6 +14,8 @@ enum class Cause {
   swapped_layout,
   lse_base,
   wrong_scale,
+  head_mapping,
+  inverted_mask,
 
   // Other mathematics, or other memory.
   no_key,
@@ -28,14 +30,14 @@ enum class Cause {
   seqused_ignored,
   levelled_logits,
   finite_mask,
-  head_mapping,
+  mask_before_softcap,
   group_not_summed,
   scale_ignored,
   softcap_ignored,
   sinks_ignored,
   alibi_ignored,
   alibi_sign,
-  alibi_lse,
+  dropout_ignored,
   descale_ignored,
   descale_shared,
   bias_ignored,
@@ -45,7 +47,17 @@ enum class Cause {
   strides_ignored,
   page_truncated,
   pages_in_order,
+  earlier_result,
+
+  // The right values of one result, scaled, moved or lost.
   constant_factor,
+  head_factor,
+  zeroed_columns,
+  zeroed_rows,
+  moved_columns,
+  moved_rows,
+  shuffled_tiles,
+  other_head,
 
   // The right mathematics in less precise arithmetic.
   scale_rounded,
@@ -58,10 +70,11 @@ enum class Cause {
   sums_in_16_bits,
 };
 
-enum class CauseKind { convention, fault, shortcut };
+enum class CauseKind { convention, fault, pattern, shortcut };
 
 CauseKind kind_of(Cause cause);
 inline bool is_shortcut(Cause cause) { return kind_of(cause) == CauseKind::shortcut; }
+inline bool is_factor(Cause cause) { return cause == Cause::constant_factor || cause == Cause::head_factor; }
 /// Part of a finding's id, and stored in case files, so it never changes.
 std::string_view name_of(Cause cause);
 std::optional<Cause> parse_cause(std::string_view name);

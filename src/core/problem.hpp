@@ -36,7 +36,7 @@ struct Problem {
   int64_t window_right = -1;
   std::optional<double> scale;
   double softcap = 0;
-  std::optional<DType> bias;  ///< `boolean` for a mask in which true keeps.
+  std::optional<DType> bias;  ///< `boolean` for a mask.
   bool alibi = false;
   bool sinks = false;
   double dropout = 0;
@@ -61,6 +61,12 @@ struct Problem {
 
   double softmax_scale() const;
   int64_t group_size() const { return heads / kv_heads; }
+  int64_t kv_head_of(int64_t head) const { return kv_head_modulo ? head % kv_heads : head / group_size(); }
+  /// The distance between the query heads that share a KV head, and the first of them.
+  int64_t group_step() const { return kv_head_modulo ? kv_heads : 1; }
+  int64_t first_head_of(int64_t kv_head) const { return kv_head_modulo ? kv_head : kv_head * group_size(); }
+  /// What a boolean mask holds for a key that is seen.
+  bool seen_mark() const { return !mask_inverted; }
   bool windowed() const { return window_left >= 0 || window_right >= 0; }
   bool paged() const { return page_size > 0; }
   bool varlen() const { return !cu_seqlens_q.empty() || !cu_seqlens_k.empty(); }

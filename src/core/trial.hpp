@@ -85,10 +85,11 @@ struct Trial {
   Launch launch = Launch::plain;
   Reruns reruns;
   MaskReading mask_reading = MaskReading::never;
-  bool sampled = false;        ///< Only some heads are compared with the reference.
-  bool judged = true;          ///< Otherwise the results are not looked at.
-  bool first_entry = false;    ///< The results' hashes cover batch entry 0 alone.
-  std::vector<Trial> earlier;  ///< Calls that come first, with their inputs in the same memory.
+  bool sampled = false;         ///< Only some heads are compared with the reference.
+  bool judged = true;           ///< Otherwise the results are not looked at.
+  bool gradients_only = false;  ///< Out and LSE are known to be wrong, and are not looked at.
+  bool first_entry = false;     ///< The results' hashes cover batch entry 0 alone.
+  std::vector<Trial> earlier;   ///< Calls that come first, with their inputs in the same memory.
 
   GradMode grad_mode = GradMode::enabled;
   std::vector<Role> frozen;   ///< Those of Q, K and V that get no gradient.

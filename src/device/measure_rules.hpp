@@ -7,6 +7,7 @@
 #include <limits>
 
 #include "core/distribution.hpp"
+#include "core/thresholds.hpp"
 #include "device/packet.hpp"
 
 namespace attn::rules {
@@ -296,7 +297,7 @@ struct CompareRule {
       return 0;
     }
     if (is_finite(got)) {
-      if (unchecked) return 0;
+      if (unchecked || (wanted == -kInfinity && got <= threshold::kEmptyRowLse)) return 0;
       ++state.beyond_typical;
       ++state.beyond_worst;
       state.typical.merge({kInfinity, flat});

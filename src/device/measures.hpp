@@ -49,7 +49,8 @@ struct Excess {
 
 /// An infinite result agrees with a reference of its sign that is, with its worst allowance, beyond the
 /// result dtype's range, and with a reference of -inf whatever its sign (the LSE of a row that sees no key).
-/// A finite result against an infinite reference has an infinite ratio.
+/// Such a row may also hold a finite stand-in for -inf. Any other finite result against an infinite reference
+/// has an infinite ratio.
 struct Comparison {
   int64_t checked = 0;
   int64_t unchecked = 0;

@@ -29,6 +29,8 @@ void try_scales(Refit& refit);
 void try_lost_keys(Refit& refit);
 void try_factors(Refit& refit);
 void try_finite_logits(Refit& refit);
+/// The right values of the focus's result, in other places or with other factors. The others do not count.
+std::optional<Diagnosis> find_pattern(const Refit& refit);
 void try_rounded_operands(Refit& refit);
 void try_truncation(Refit& refit);
 /// These explain no error value for value, so they come only when nothing else fits.

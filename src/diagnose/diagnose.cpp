@@ -70,9 +70,8 @@ std::optional<Diagnosis> diagnose(Device& device, const Problem& problem, const 
   if (!refit.answer()) try_each({try_wider_allowances});
 
   // Passes that round differently scale each row's gradients, all alike where the logits are alike.
-  const std::optional<Diagnosis>& answer = refit.answer();
-  if (answer ? answer->cause != Cause::constant_factor : !refit.open() || refit.may_be_rounding())
-    return answer;
+  std::optional<Diagnosis> answer = refit.answer() ? refit.answer() : find_pattern(refit);
+  if (answer ? !is_factor(answer->cause) : !refit.open() || refit.may_be_rounding()) return answer;
   const std::optional<Diagnosis> shortcut = further_shortcut(given, options.shortcuts, options.inputs);
   return shortcut ? shortcut : answer;
 }

@@ -82,7 +82,8 @@ class Search {
     if (c.typical.ratio <= 1) return true;
     if (strictly) return false;
     const bool by_chance = c.typical.ratio < 1.25 && c.typical.count <= 4;
-    return inputs_ == Inputs::any || by_chance || (c.typical.ratio <= kRoughModel && is_diffuse(c));
+    return inputs_ == Inputs::any || by_chance ||
+           (c.typical.ratio <= threshold::kRoughModel && is_diffuse(c));
   }
 
   /// Of a reading of sequences of one length: `role`, and the results that one reference gives with it.

@@ -28,7 +28,7 @@ void pad_keys(Reading& r, int64_t tile) {
     r.device->copy(grown.slice(axis, 0, p.kv_len), old);
   };
   for (const Role role : {Role::k, Role::v}) pad(role, kRow, 0);
-  pad(Role::bias, kColumn, p.bias == DType::boolean ? 1 : 0);
+  pad(Role::bias, kColumn, p.bias == DType::boolean && p.seen_mark() ? 1 : 0);
   pad(Role::dropout_keep, kColumn, 1);
   r.departure.diagonal_shift = r.diagonal();
   p.align = Align::top_left;
@@ -100,7 +100,7 @@ class RowTerms {
       score += value(Role::q, c) * value(Role::k, key * p.head_dim + c);
     score *= p.softmax_scale() * value(Role::q_descale, 0) * value(Role::k_descale, 0);
     if (p.softcap > 0) score = p.softcap * std::tanh(score / p.softcap);
-    score += p.bias == DType::boolean ? std::log(value(Role::bias, key)) : value(Role::bias, key, 0);
+    score += logit_term(p, value(Role::bias, key, 0));
     return score - value(Role::alibi_slopes, 0, 0) * static_cast<double>(std::abs(diagonal - key));
   }
 

@@ -44,21 +44,18 @@ void try_swapped_layout(Refit& refit) {
   }
 }
 
-/// FlashAttention's causal kernel adds m * j, which exceeds -m * (i + d - j) by a constant of the row.
-void remove_alibi_row_term(Reading& r) {
-  const Tensor slopes = r.device->to_host(r.tensors[Role::alibi_slopes]);
-  const double unit = r.problem.lse_base_2 ? M_LOG2E : 1;
-  r.map(Role::lse, DType::f64, [&](const Dims& at, double lse) {
-    return lse - unit * slopes.view.at({at[kBatch], at[kHead], 0, 0}) *
-                     static_cast<double>(at[kRow] + r.diagonal());
-  });
-}
-
 void try_bias(Refit& refit) {
   const Problem& p = refit.problem();
   const TensorView& bias = refit.given().tensors[Role::bias];
   const bool boolean = p.bias == DType::boolean;
   const std::string noun = boolean ? "mask" : "bias";
+  if (boolean) {
+    refit.offer(
+        {Cause::inverted_mask,
+         matches(fmt::format("with the mask inverted: true {} a key", p.mask_inverted ? "keeps" : "hides")),
+         p.mask_inverted ? "--no-mask-inverted" : "--mask-inverted"},
+        [](Reading& r) { r.problem.mask_inverted = !r.problem.mask_inverted; });
+  }
   refit.offer({Cause::bias_ignored, matches("without the " + noun)},
               [](Reading& r) { r.problem.bias.reset(); });
   for (const int axis : {kHead, kBatch}) {
@@ -103,10 +100,12 @@ void try_head_mapping(Refit& refit) {
   const Problem& p = refit.problem();
   if (p.group_size() == 1) return;
   if (p.kv_heads > 1) {
-    refit.offer(
-        {Cause::head_mapping, matches(fmt::format("in which head h reads KV head h mod {}, not h / {}",
-                                                  p.kv_heads, p.group_size()))},
-        [](Reading& r) { r.departure.kv_head_modulo = true; });
+    std::array orders{fmt::format("h mod {}", p.kv_heads), fmt::format("h / {}", p.group_size())};
+    if (p.kv_head_modulo) std::swap(orders[0], orders[1]);
+    refit.offer({Cause::head_mapping,
+                 matches(fmt::format("in which head h reads KV head {}, not {}", orders[0], orders[1])),
+                 p.kv_head_modulo ? "--kv-head-order grouped" : "--kv-head-order modulo"},
+                [](Reading& r) { r.problem.kv_head_modulo = !r.problem.kv_head_modulo; });
   }
   if (!has_key_rows(refit.focus().role())) return;
   for (const int64_t member : {p.group_size() - 1, int64_t{0}}) {
@@ -116,7 +115,7 @@ void try_head_mapping(Refit& refit) {
                              member == 0 ? "first" : "last")},
                 [&](Reading& r) {
                   r.keep_results({Role::dk, Role::dv});
-                  r.keep_query_heads(member, p.group_size(), p.kv_heads);
+                  r.keep_query_heads(member * p.group_step(), p.first_head_of(1), p.kv_heads);
                 });
   }
 }
@@ -158,11 +157,6 @@ void try_conventions(Refit& refit) {
   const auto flip_base = [](Reading& r) { r.problem.lse_base_2 = !r.problem.lse_base_2; };
   if (refit.focus().role() == Role::lse) {
     refit.offer({Cause::lse_base, "lse is in base " + base, "--lse-base " + base}, flip_base);
-    if (p.alibi && p.causal) {
-      refit.offer({Cause::alibi_lse,
-                   "lse matches ALiBi as slope * key, which gives the same out as -slope * distance"},
-                  [](Reading& r) { r.late_change = remove_alibi_row_term; });
-    }
   }
   for (const auto& reading : other_causal_readings(p)) {
     const Diagnosis& cause = reading.first;
@@ -179,6 +173,7 @@ void try_conventions(Refit& refit) {
 
 void try_options(Refit& refit) {
   const Problem& p = refit.problem();
+  if (p.bias) try_bias(refit);
   if (p.windowed()) {
     refit.offer({Cause::window_ignored, matches("without the window")},
                 [](Reading& r) { r.problem.window_left = r.problem.window_right = -1; });
@@ -197,7 +192,6 @@ void try_options(Refit& refit) {
     refit.offer({Cause::alibi_sign, matches("in which ALiBi rewards distance: its sign is wrong")},
                 [](Reading& r) { r.multiply(Role::alibi_slopes, DType::f32, -1); });
   }
-  if (p.bias) try_bias(refit);
   if (p.dtype == DType::e4m3) try_descales(refit);
   try_head_mapping(refit);
 }

@@ -73,18 +73,16 @@ void Reading::keep_query_heads(int64_t first, int64_t step, int64_t count) {
 }
 
 void Reading::keep_kv_head(int64_t kv_head) {
-  const int64_t group = problem.group_size();
-  const bool modulo = departure.kv_head_modulo;
-  keep_query_heads(modulo ? kv_head : kv_head * group, modulo ? problem.kv_heads : 1, group);
+  keep_query_heads(problem.first_head_of(kv_head), problem.group_step(), problem.group_size());
   cut(tensors, kKeyRows, kHead, kv_head, 1);
   cut(tensors, kDescales, kHead, kv_head, 1);
   problem.kv_heads = 1;
 }
 
 void Reading::keep_head(int64_t head) {
-  const int64_t divisor = departure.kv_head_modulo ? problem.kv_heads : problem.group_size();
-  const int64_t member = departure.kv_head_modulo ? head / divisor : head % divisor;
-  keep_kv_head(departure.kv_head_modulo ? head % divisor : head / divisor);
+  const int64_t kv_head = problem.kv_head_of(head);
+  const int64_t member = (head - problem.first_head_of(kv_head)) / problem.group_step();
+  keep_kv_head(kv_head);
   keep_query_heads(member, 1, 1);
 }
 
@@ -161,6 +159,11 @@ Comparison Reading::compare(const Reference& reference, Role role) const {
     *part = part->slice(kRow, 0, tensors[role].size[kRow]);
   }
   return device->compare(tensors[role], expected, largest_finite(problem.dtype_of(role)));
+}
+
+double logit_term(const Problem& problem, double stored) {
+  if (problem.bias != DType::boolean) return stored;
+  return (stored != 0) == problem.seen_mark() ? 0 : -std::numeric_limits<double>::infinity();
 }
 
 std::vector<double> host_values(Device& device, const TensorView& tensor) {

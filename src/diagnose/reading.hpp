@@ -60,6 +60,8 @@ constexpr bool has_key_rows(Role role) {
   return role == Role::k || role == Role::v || role == Role::dk || role == Role::dv;
 }
 
+/// What an element of the bias adds to its logit.
+double logit_term(const Problem& problem, double stored);
 /// The elements in row-major order.
 std::vector<double> host_values(Device& device, const TensorView& tensor);
 /// Where an element of a result lies; nothing if its row belongs to no sequence.

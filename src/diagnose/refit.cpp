@@ -225,7 +225,8 @@ Refit::Fit Refit::fit_of(const Candidate& candidate) const {
   const auto weigh = [&](const Comparison& c) {
     // A shortcut is only a warning, so it may leave no fault behind: no local one, and none that hides in
     // the worst-case allowance of a long sum whose errors cannot line up.
-    const bool is_rounding = is_diffuse(c) && (inputs_ == Inputs::any || c.typical.ratio <= kRoughModel);
+    const bool is_rounding =
+        is_diffuse(c) && (inputs_ == Inputs::any || c.typical.ratio <= threshold::kRoughModel);
     const bool loose = beyond_worst() && (!is_shortcut(candidate.cause.cause) || is_rounding);
     if (c.typical.ratio > 1) fit = std::min(fit, loose ? Fit::worst : Fit::none);
     if (c.worst.ratio > 1 || c.non_finite > 0 || c.lost_nans > 0) fit = Fit::none;

@@ -1,12 +1,10 @@
 #pragma once
 
+#include "core/thresholds.hpp"
 #include "diagnose/diagnose.hpp"
 #include "diagnose/reading.hpp"
 
 namespace attn::diagnosis {
-
-/// How far a shortcut's errors may exceed the typical allowance that stands for them.
-inline constexpr double kRoughModel = 2;
 
 using Change = std::function<void(Reading&)>;
 using Comparisons = PerRole<std::optional<Comparison>>;
@@ -62,6 +60,7 @@ class Refit {
   bool keys_repeat() const { return keys_repeat_; }
   /// Whether that alone could explain the excess.
   bool may_be_rounding() const;
+  bool has_focus() const { return focus_.has_value(); }
   /// Around the worst element of the result that shows the fault best.
   const Excerpt& focus() const { return *focus_; }
   /// The focus if that is in out or lse; otherwise around the worst element of out, if there is one.

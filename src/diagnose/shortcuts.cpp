@@ -58,7 +58,7 @@ bool round_scores(Reading& r, const ScoreRoundings& rounds) {
   constexpr double kLevellingError = 128;
   bool telling = true;
   r.map(Role::bias, DType::f64, [&](const Dims& at, double stored) {
-    const double bias = p.bias == DType::boolean ? std::log(stored) : stored;
+    const double bias = logit_term(p, stored);
     const auto dot = [&](const std::vector<double>& rows) {
       const double* key = &k[at[kColumn] * p.head_dim];
       return std::inner_product(key, key + p.head_dim, &rows[(at[kHead] * p.q_len + at[kRow]) * p.head_dim],

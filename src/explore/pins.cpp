@@ -20,8 +20,8 @@ std::optional<T> first_of(const std::vector<T>& values) {
 }  // namespace
 
 ProblemFlags Pins::flags() const {
-  return {causal,   align,     first_of(windows), first_of(scales), first_of(softcaps), first_of(dropouts),
-          backward, lse_base_2};
+  return {causal,   align,      first_of(windows), first_of(scales), first_of(softcaps), first_of(dropouts),
+          backward, lse_base_2, kv_head_modulo,    mask_inverted};
 }
 
 std::vector<Pins> Pins::one_value_each() const {

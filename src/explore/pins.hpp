@@ -11,7 +11,7 @@ struct Pins {
   std::vector<DType> dtypes;
   std::vector<std::array<int64_t, 2>> windows;
   std::vector<double> scales, softcaps, dropouts;
-  std::optional<bool> causal, backward, lse_base_2;
+  std::optional<bool> causal, backward, lse_base_2, kv_head_modulo, mask_inverted;
   std::optional<Align> align;
 
   /// With the first of each list.

@@ -26,8 +26,11 @@ class Bases {
       p.batch = 3;
       p.heads = p.kv_heads = 2;
       p.dtype = space_.dtypes[std::min<size_t>(1, space_.dtypes.size() - 1)];
-      // Tiles are powers of two, so a size with few factors of two ends in a partial one.
-      const auto oddness = [](int64_t size) { return std::pair(std::max<int64_t>(size & -size, 8), size); };
+      // Tiles are powers of two, so a size with few factors of two ends in a partial one, best after a full
+      // one.
+      const auto oddness = [](int64_t size) {
+        return std::pair(std::max<int64_t>(size & -size, 8), std::abs(size - 40));
+      };
       if (!space_.head_dims.empty()) p.head_dim = p.v_dim = std::ranges::min(space_.head_dims, {}, oddness);
     });
     add_packings();

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "core/thresholds.hpp"
+#include "judge/lse.hpp"
 #include "stage/inputs.hpp"
 
 namespace attn {
@@ -17,10 +19,10 @@ int64_t most_elements(Device& device, const Problem& problem) {
 
 /// Correct kernels spread a NaN differently, so under its KV head only its loss is a fault.
 Grade grade_with_nan(Comparison& c, const Problem& problem, const Dims& size, const PlantedNan& nan) {
-  const int64_t kv_head = nan.role == Role::q ? nan.index[kHead] / problem.group_size() : nan.index[kHead];
+  const int64_t kv_head = nan.role == Role::q ? problem.kv_head_of(nan.index[kHead]) : nan.index[kHead];
   for (int64_t row = 0; row < std::ssize(c.row_ratios); ++row) {
     const Dims index = unflatten(row * size[kColumn], size);
-    const bool reached = index[kBatch] == nan.index[kBatch] && index[kHead] / problem.group_size() == kv_head;
+    const bool reached = index[kBatch] == nan.index[kBatch] && problem.kv_head_of(index[kHead]) == kv_head;
     if (!reached && std::isinf(c.row_ratios[row])) {
       c.first_non_finite = index;
       return Grade::non_finite;
@@ -76,12 +78,12 @@ Dims Assessment::index() const {
   if (grade == Grade::beyond_worst) index = comparison.worst.index;
   if (grade == Grade::lost_nan) index = comparison.first_lost_nan;
   if (grade == Grade::non_finite) index = comparison.first_non_finite;
-  for (int axis = 0; axis < 4; ++axis) index[axis] += part.origin(role)[axis];
-  return index;
+  return part.locate(role, index);
 }
 
 bool Assessment::marginal() const {
-  return grade == Grade::beyond_typical && comparison.typical.ratio < 1.25 && comparison.typical.count <= 4;
+  return grade == Grade::beyond_typical && comparison.typical.ratio < threshold::kMarginalError &&
+         comparison.typical.count <= threshold::kMarginalElements;
 }
 
 Fetched fetch(Device& device, const Part& part, const Tensors& whole, bool on_device) {
@@ -98,6 +100,11 @@ Fetched fetch(Device& device, const Part& part, const Tensors& whole, bool on_de
     }
     fetched.memory.push_back(copy.memory);
     view = copy.view;
+  }
+  if (part.lse_by_key && fetched.tensors[Role::lse]) {
+    const Tensor usual = lse_by_distance(device, part.problem, fetched.tensors);
+    fetched.memory.push_back(usual.memory);
+    fetched.tensors[Role::lse] = usual.view;
   }
   return fetched;
 }
@@ -117,12 +124,16 @@ Assessment Assessor::assess(const Problem& problem, const Tensors& tensors, cons
 
   Assessment assessment{.whole = parts.size() == 1 && parts[0].problem == problem, .replay = options.replay};
   PerRole<Totals> totals;
-  for (const Part& part : parts) {
-    const Fetched fetched = fetch(device_, part, tensors, options.on_device);
+  for (Part& part : parts) {
+    Fetched fetched = fetch(device_, part, tensors, options.on_device);
     const Reference reference = known && assessment.whole
                                     ? kept_.reference
                                     : compute_reference(device_, part.problem, fetched.tensors, model);
     if (assessment.whole && options.inputs_hash != 0) kept_ = {problem, options.inputs_hash, reference};
+    if (counts_alibi_by_key(device_, part.problem, fetched.tensors, reference)) {
+      part.lse_by_key = true;
+      fetched = fetch(device_, part, tensors, options.on_device);
+    }
     bool listed = false;
     for (const Role role : kOutputs) {
       const TensorView& actual = fetched.tensors[role];

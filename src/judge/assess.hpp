@@ -47,8 +47,6 @@ class Assessor {
   Assessment assess(const Problem& problem, const Tensors& tensors, const AssessOptions& options);
   /// Frees the kept reference.
   void forget() { kept_ = {}; }
-  /// Of the last call, if it was kept.
-  const Reference* kept() const { return kept_.hash != 0 ? &kept_.reference : nullptr; }
 
  private:
   Device& device_;

@@ -1,14 +1,14 @@
 #include <fmt/format.h>
 
 #include "core/text.hpp"
+#include "core/thresholds.hpp"
 #include "judge/readout.hpp"
 
 namespace attn {
 namespace {
 
-/// Kernels round the rate to 1/256. Chance goes past seven standard errors once in 10^11 times.
+/// Kernels round the rate to 1/256.
 constexpr double kQuantum = 1.0 / 256;
-constexpr double kStandardErrors = 7;
 
 struct Share {
   int64_t hits = 0;
@@ -22,8 +22,9 @@ struct Share {
   /// The last term covers the heavier tail of small counts.
   bool departs_from(double expected, double slack) const {
     const auto n = static_cast<double>(total);
-    return total > 0 && std::abs(value() - expected) >
-                            slack + kStandardErrors * std::sqrt(expected * (1 - expected) / n) + 16 / n;
+    return total > 0 &&
+           std::abs(value() - expected) >
+               slack + threshold::kDropoutDeviations * std::sqrt(expected * (1 - expected) / n) + 16 / n;
   }
 };
 
@@ -73,27 +74,31 @@ std::optional<Finding> judge_dropout(const Problem& problem, const Weights& weig
             "neighbouring {} share their dropout mask: {:.1f}% of it agrees, where chance gives {:.1f}%",
             kAxisNames[axis], 100 * same.value(), 100 * chance));
   }
-  if (dropped.departs_from(problem.dropout, kQuantum)) {
-    return bad_dropout("rate",
-                       fmt::format("dropout removes {:.1f}% of {}, not {:.1f}%", 100 * dropped.value(),
-                                   counted(dropped.total, "weight"), 100 * problem.dropout));
-  }
-  return std::nullopt;
+  if (!dropped.departs_from(problem.dropout, kQuantum)) return std::nullopt;
+  Finding finding =
+      bad_dropout("rate", fmt::format("dropout removes {:.1f}% of {}, not {:.1f}%", 100 * dropped.value(),
+                                      counted(dropped.total, "weight"), 100 * problem.dropout));
+  if (dropped.hits == 0)
+    finding.name_cause(Cause::dropout_ignored, "dropout has no effect: no weight is dropped");
+  return finding;
 }
 
 std::optional<Finding> judge_dropout_seeds(const Problem& problem, const Weights& first, const Weights& again,
                                            const Weights& reseeded) {
   int64_t kept = 0;
   bool follows_seed = false;
+  bool drops = false;
   for (size_t i = 0; i < first.values.size(); ++i) {
     if (first.visible[i] == 0) continue;
     if (again.values[i] != 0 && first.values[i] == 0)
       return bad_dropout("repeat", "one seed gives two different dropout masks");
+    drops = drops || first.values[i] == 0;
     kept += again.values[i] != 0 ? 1 : 0;
     follows_seed = follows_seed || (again.values[i] != 0) != (reseeded.values[i] != 0);
   }
   // Another seed keeps all the same weights with a probability of about exp(-kept * rate).
-  if (follows_seed || static_cast<double>(kept) * (problem.dropout - kQuantum) < 30) return std::nullopt;
+  if (follows_seed || !drops || static_cast<double>(kept) * (problem.dropout - kQuantum) < 30)
+    return std::nullopt;
   return bad_dropout("seed", "two seeds give the same dropout mask");
 }
 

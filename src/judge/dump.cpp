@@ -3,10 +3,8 @@
 #include <algorithm>
 
 #include "core/text.hpp"
-#include "io/atomic_file.hpp"
 #include "io/case_file.hpp"
 #include "judge/instrument.hpp"
-#include "repro/script.hpp"
 
 namespace attn {
 namespace {
@@ -15,7 +13,7 @@ namespace {
 Trial cut_to_fit(Trial trial, int64_t most_bytes) {
   Problem& p = trial.problem();
   while (bytes_of(trial) > most_bytes && p.batch > 1 && !p.ragged()) p.batch /= 2;
-  while (bytes_of(trial) > most_bytes && p.kv_heads > 1) {
+  while (bytes_of(trial) > most_bytes && p.kv_heads > 1 && !p.kv_head_modulo) {
     p.heads = p.kv_heads / 2 * p.group_size();
     p.kv_heads /= 2;
   }
@@ -81,18 +79,13 @@ Dump Instrument::dump(const Trial& trial, const DumpRequest& request) {
   const std::filesystem::path path = write_new_case(request.folder, request.stem, contents);
   dump.case_file = path;
 
-  const std::optional<Code> code = parse_code(request.stem);
-  if (!request.script || !code) return dump;
-  const auto script =
-      standalone_script(kept, {.code = *code,
-                               .headline = request.note,
-                               .case_file = std::filesystem::absolute(path),
-                               .on_gpu = device_.id().is_cuda(),
-                               .source_of = [&](const Trial& call) { return caller_.python_source(call); }});
-  const std::filesystem::path script_path = std::filesystem::path(path).replace_extension(".py");
-  if (script && !std::filesystem::exists(script_path)) {
-    write_text_file(script_path, *script, IfExists::fail);
-    dump.script = script_path;
+  if (request.script) {
+    dump.script = standalone_script(
+        kept, {.goal = *request.script,
+               .headline = request.note,
+               .case_file = std::filesystem::absolute(path),
+               .on_gpu = device_.id().is_cuda(),
+               .source_of = [&](const Trial& call) { return caller_.python_source(call); }});
   }
   return dump;
 }

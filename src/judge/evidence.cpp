@@ -6,6 +6,7 @@
 #include <bit>
 
 #include "core/text.hpp"
+#include "core/thresholds.hpp"
 #include "diagnose/diagnose.hpp"
 #include "judge/independence.hpp"
 
@@ -18,7 +19,6 @@ HeatMap heat_map_of(const Assessment& assessment) {
   constexpr int64_t kMostCells = 64;
   const std::vector<float>& ratios = assessment.comparison.row_ratios;
   const Dims size = assessment.part.problem.shape_of(assessment.role);
-  const Dims origin = assessment.part.origin(assessment.role);
   const auto rows_of = [&](int64_t head) { return std::span(ratios).subspan(head * size[kRow], size[kRow]); };
   std::vector<std::pair<float, int64_t>> heads;
   heads.reserve(size[kBatch] * size[kHead]);
@@ -32,8 +32,8 @@ HeatMap heat_map_of(const Assessment& assessment) {
       .rows_per_cell = static_cast<int64_t>(std::bit_ceil<uint64_t>(ceil_div(size[kRow], kMostCells))),
       .rows = size[kRow]};
   for (const auto& [ratio, head] : heads) {
-    map.labels.push_back(fmt::format("batch {}, head {}", origin[kBatch] + head / size[kHead],
-                                     origin[kHead] + head % size[kHead]));
+    const Dims at = assessment.part.locate(assessment.role, {head / size[kHead], head % size[kHead], 0, 0});
+    map.labels.push_back(fmt::format("batch {}, head {}", at[kBatch], at[kHead]));
     std::vector<float>& cells = map.ratios.emplace_back(ceil_div(size[kRow], map.rows_per_cell));
     for (int64_t row = 0; row < size[kRow]; ++row) {
       float& cell = cells[row / map.rows_per_cell];
@@ -50,7 +50,7 @@ std::string where_in(const Assessment& assessment) {
     rows.push_back((assessment.grade == Grade::non_finite ? std::isinf(ratio) : ratio > 1) ? 1 : 0);
   }
   return describe_rows(rows, assessment.part.problem.shape_of(assessment.role),
-                       assessment.part.origin(assessment.role)) +
+                       [&](const Dims& index) { return assessment.part.locate(assessment.role, index); }) +
          (assessment.whole ? "" : " among those judged together");
 }
 
@@ -101,7 +101,7 @@ void name_cause(const Diagnosis& diagnosis, Observation& observation) {
   Finding& finding = observation.finding.value();
   finding.name_cause(diagnosis.cause, diagnosis.text);
   observation.flags = diagnosis.flags;
-  if (!diagnosis.flags.empty() && finding.cause.find(diagnosis.flags) == std::string::npos) {
+  if (!diagnosis.flags.empty()) {
     finding.cause += fmt::format("; if that is meant, pass {}", diagnosis.flags);
   }
   if (is_shortcut(diagnosis.cause)) {
@@ -112,7 +112,8 @@ void name_cause(const Diagnosis& diagnosis, Observation& observation) {
 
 }  // namespace
 
-std::string describe_rows(const std::vector<uint8_t>& rows, const Dims& size, const Dims& origin) {
+std::string describe_rows(const std::vector<uint8_t>& rows, const Dims& size, const Locate& locate) {
+  const Dims origin = locate({});
   const int64_t heads = size[kBatch] * size[kHead];
   std::vector<uint8_t> any_head(size[kRow]);
   int64_t heads_hit = 0;
@@ -137,8 +138,8 @@ std::string describe_rows(const std::vector<uint8_t>& rows, const Dims& size, co
   if (count == 1) text = fmt::format("row {}", first);
   if (heads == 1 && origin == Dims{}) return text;
   if (heads_hit == 1) {
-    return fmt::format("{} of batch {}, head {}", text, origin[kBatch] + last_head / size[kHead],
-                       origin[kHead] + last_head % size[kHead]);
+    const Dims at = locate({last_head / size[kHead], last_head % size[kHead], 0, 0});
+    return fmt::format("{} of batch {}, head {}", text, at[kBatch], at[kHead]);
   }
   return heads_hit == heads
              ? text + " of every head"
@@ -187,10 +188,8 @@ std::optional<Finding> find_shrinkage(Device& device, const Assessment& assessme
   const bool enough =
       assessment.out_checked >= 4096 && problem.batch * problem.kv_heads * problem.v_dim >= 128;
   if (!enough || size_of(problem.dtype) != 2) return std::nullopt;
-  // Truncation loses 0.72 u on average, and less in rows that copy one key. Rounding to nearest loses
-  // nothing.
   const ErrorModel model = ErrorModel::standard(problem);
-  if (assessment.out_gain > -0.45 * model.output - model.one_sided_sum) return std::nullopt;
+  if (assessment.out_gain > -threshold::kShrinkage * model.output - model.one_sided_sum) return std::nullopt;
   if (!looks_independent(device, {.part = {problem}}, tensors, on_device)) return std::nullopt;
   Finding finding{
       .code = Code::low_precision,
@@ -203,7 +202,7 @@ std::optional<Finding> find_shrinkage(Device& device, const Assessment& assessme
 
 void advise_from_bshd(Observation& observation) {
   constexpr std::string_view kAdvice = "--layout bshd";
-  if (!observation.finding) return;
+  if (!observation.finding || observation.finding->fit != Cause::swapped_layout) return;
   for (std::string* text : {&observation.flags, &observation.finding->cause}) {
     if (const size_t at = text->find(kAdvice); at != std::string::npos)
       text->replace(at, kAdvice.size(), "--layout bhsd");
@@ -227,7 +226,10 @@ void explain(Device& device, const Assessment& assessment, const Problem& proble
   const Fetched part = fetch(device, wrong->part, tensors, on_device);
   const auto diagnosis = diagnose(device, wrong->part.problem, part.tensors,
                                   {inputs_of(device, *wrong, tensors, on_device), shortcuts});
-  if (diagnosis) return name_cause(*diagnosis, observation);
+  // Where in a result a pattern lies cannot be told from a part of it.
+  const bool is_local = diagnosis && kind_of(diagnosis->cause) == CauseKind::pattern &&
+                        diagnosis->cause != Cause::constant_factor;
+  if (diagnosis && (wrong->whole || !is_local)) return name_cause(*diagnosis, observation);
   finding.notes.push_back({"note", "no other convention or known fault fits the result"});
 }
 

@@ -2,6 +2,8 @@
 
 // Puts an assessment into words.
 
+#include <functional>
+
 #include "core/observation.hpp"
 #include "judge/assess.hpp"
 
@@ -20,8 +22,10 @@ std::optional<Finding> find_shrinkage(Device& device, const Assessment& assessme
                                       const Tensors& tensors, bool on_device);
 
 /// "rows 384 to 511 of 2 of 8 heads". `rows` flags each (batch, head, row) of a tensor of this size, and
-/// `origin` is where that tensor begins.
-std::string describe_rows(const std::vector<uint8_t>& rows, const Dims& size, const Dims& origin = {});
+/// `locate` says where its elements lie in a larger one.
+using Locate = std::function<Dims(const Dims&)>;
+std::string describe_rows(const std::vector<uint8_t>& rows, const Dims& size,
+                          const Locate& locate = std::identity{});
 
 /// A diagnosis takes the layout in use for bhsd. Where it is bshd, this makes the advice name the other.
 void advise_from_bshd(Observation& observation);

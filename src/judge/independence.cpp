@@ -74,12 +74,12 @@ bool looks_independent(Device& device, const Assessment& assessment, const Tenso
   const Tensors part = assessment.part.cut(tensors);
   const Dims at = assessment.comparison.typical.index;
   const bool at_key = assessment.role == Role::dk || assessment.role == Role::dv;
-  const int64_t head = at_key ? at[kHead] * problem.group_size() : at[kHead];
+  const int64_t head = at_key ? problem.first_head_of(at[kHead]) : at[kHead];
   for (const Role role : {Role::q, Role::k, Role::v, Role::dout}) {
     if (!part[role]) continue;
     const bool of_keys = role == Role::k || role == Role::v;
     const Rows rows = sample_rows(on_device ? device : *host, problem, role, part[role],
-                                  {at[kBatch], of_keys ? head / problem.group_size() : head});
+                                  {at[kBatch], of_keys ? problem.kv_head_of(head) : head});
     // A few queries, as in decoding, cannot make errors line up. Too few keys tell nothing.
     if (rows.size() < kLeastRows && !of_keys && !problem.backward) continue;
     if (rows.size() < kLeastRows || !has_zero_mean(rows) || !has_unrelated_rows(rows)) return false;

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "judge/narrow_lse.hpp"
+#include "judge/lse.hpp"
 #include "judge/readout.hpp"
 #include "judge/scan.hpp"
 
@@ -47,6 +47,7 @@ Observation Instrument::run(const Trial& trial) {
   }
   caller_.begin_series();
   staged_.reset();
+  earlier_hashes_.clear();
   if (bytes_of(trial) > int64_t{4} << 30) assessor_.forget();
   Earlier earlier = run_earlier(trial);
   for (int64_t edits = 0; trial.stepwise && edits < trial.subject.edits; ++edits) {
@@ -57,6 +58,7 @@ Observation Instrument::run(const Trial& trial) {
     Observation observation = run_call(step, std::exchange(earlier, {}));
     if (observation.failed()) observation.step = edits;
     if (!observation.passed()) return observation;
+    earlier_hashes_.push_back(observation.hashes);
   }
   Observation observation = run_call(trial, earlier);
   if (trial.stepwise && observation.failed()) observation.step = trial.subject.edits;
@@ -150,6 +152,7 @@ Instrument::Earlier Instrument::run_earlier(const Trial& trial) {
     set_stage(earlier, {.other_results = true});
     caller_.call(earlier, {.inspect = false});
     last = {caller_.tensors(), hash(caller_.tensors(), kOutputs)};
+    earlier_hashes_.push_back(last.hashes);
   }
   return last;
 }
@@ -201,6 +204,7 @@ std::pair<Problem, Tensors> Instrument::last_call(const Trial& trial) const {
   std::pair call{trial.problem(), caller_.tensors()};
   call.first.backward = call.second[Role::dq] || call.second[Role::dk] || call.second[Role::dv];
   if (caller_.narrow_lse()) call.second[Role::lse] = unrounded_lse_.view;
+  if (trial.gradients_only) call.second[Role::out] = call.second[Role::lse] = {};
   call.second[Role::dropout_keep] = dropout_keep_.view;
   return call;
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "judge/assess.hpp"
+#include "repro/script.hpp"
 #include "stage/caller.hpp"
 
 namespace attn {
@@ -12,12 +13,12 @@ struct DumpRequest {
   std::string kernel;
   std::string note;
   std::map<std::string, std::string> environment;
-  bool script = false;  ///< Also write a standalone Python script, if the kernel can give its call.
+  std::optional<ScriptGoal> script;  ///< Also make a standalone script, if the kernel can give its call.
 };
 
 struct Dump {
   std::string case_file;
-  std::string script;
+  std::string script;  ///< Its source.
   std::string remark;  ///< What the file leaves out.
 };
 
@@ -52,7 +53,7 @@ class Instrument {
   Assessment assess(const Trial& trial, bool replay = false);
   /// These four are defined in verdict.cpp.
   void judge(const Trial& trial, const Assessment& assessment, Observation& observation);
-  std::optional<Assessment> replay(const Trial& trial);
+  std::optional<Assessment> replay(const Trial& trial, Observation& observation);
   bool is_unwritten(const Trial& trial, const Assessment& assessment);
   void read_mask(const Trial& trial, Observation& observation);
   /// Defined in reruns.cpp.
@@ -67,6 +68,7 @@ class Instrument {
   std::optional<Trial> staged_;  ///< The latest call of the trial that is running.
   std::optional<Trial> last_;    ///< Whose results are on the stage.
   uint64_t inputs_hash_ = 0;
+  std::vector<PerRole<uint64_t>> earlier_hashes_;  ///< Of the results of the trial's calls so far.
   Tensor dropout_keep_;
   Tensor unrounded_lse_;
   /// Beside the bad run on the stage.

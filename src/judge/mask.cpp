@@ -3,6 +3,8 @@
 #include <algorithm>
 
 #include "core/text.hpp"
+#include "core/thresholds.hpp"
+#include "judge/assess.hpp"
 #include "judge/readout.hpp"
 
 namespace attn {
@@ -50,27 +52,108 @@ std::optional<int64_t> kv_head_read_by(const Problem& problem, const Weights& we
   return kv_head;
 }
 
-std::optional<Finding> judge_heads(const Problem& problem, const Weights& weights) {
+/// The KV head that each query head read, in the first batch entry in which one reads another's. Empty if
+/// none does.
+std::vector<int64_t> misread_kv_heads(const Problem& problem, const Weights& weights) {
   // Beyond 32 heads, rounding to bf16 blurs one mark into the next. Sinks take a share of the sum.
-  if (problem.kv_heads > 32 || problem.sinks) return std::nullopt;
+  if (problem.kv_heads > 32 || problem.sinks) return {};
   for (int64_t batch = 0; batch < problem.batch; ++batch) {
     // Keys that are counted but hold no mark, such as padding, shrink the sums of all heads alike.
     if (kv_head_read_by(problem, weights, batch, 0) != 0) continue;
+    std::vector<int64_t> read(problem.heads);
+    bool is_wrong = false;
     for (int64_t head = 0; head < problem.heads; ++head) {
-      const int64_t expected = head / problem.group_size();
-      const int64_t read = kv_head_read_by(problem, weights, batch, head).value_or(expected);
-      if (read == expected) continue;
-      return Finding{.code = Code::wrong_mask,
-                     .message = fmt::format("query head {} reads KV head {}, not {}", head, read, expected),
-                     .tensor = "out",
-                     .index = Dims{batch, head, 0, 0},
-                     .pass = Pass::forward};
+      read[head] = kv_head_read_by(problem, weights, batch, head).value_or(problem.kv_head_of(head));
+      is_wrong = is_wrong || read[head] != problem.kv_head_of(head);
     }
+    if (is_wrong) return read;
+  }
+  return {};
+}
+
+std::optional<Finding> judge_heads(const Problem& problem, const Weights& weights) {
+  const std::vector<int64_t> read = misread_kv_heads(problem, weights);
+  for (int64_t head = 0; head < std::ssize(read); ++head) {
+    if (read[head] == problem.kv_head_of(head)) continue;
+    return Finding{.code = Code::wrong_mask,
+                   .message = fmt::format("query head {} reads KV head {}, not {}", head, read[head],
+                                          problem.kv_head_of(head)),
+                   .tensor = "out",
+                   .index = Dims{0, head, 0, 0},
+                   .pass = Pass::forward};
   }
   return std::nullopt;
 }
 
+/// Replaces the problem's masks by the additive one that was read out. Keys of other sequences can be stated
+/// only without the offsets, with rows and keys counted through the whole tensors.
+std::optional<Tensor> state_as_bias(Device& device, Problem& p, const Tensors& tensors,
+                                    const Weights& weights) {
+  const Problem given = p;
+  const bool is_additive = p.bias && p.bias != DType::boolean;
+  const bool unpacks = !weights.foreign.empty();
+  if (unpacks) {
+    const Dims& keys = tensors[Role::k].size;
+    const auto is_key = [&](const Dims& at) { return at[kColumn] < keys[kRow]; };
+    if (is_additive || p.alibi || keys[kBatch] != tensors[Role::q].size[kBatch] ||
+        !std::ranges::all_of(weights.foreign, is_key))
+      return std::nullopt;
+    p.cu_seqlens_q = p.cu_seqlens_k = p.seqused_k = {};
+    p.batch = keys[kBatch];
+    p.q_len = tensors[Role::q].size[kRow];
+    p.kv_len = keys[kRow];
+  }
+  p.causal = false;
+  p.window_left = p.window_right = -1;
+  p.bias = DType::f32;
+  const Dims size = p.shape_of(Role::bias);
+  std::vector<float> values(count_of(size), -std::numeric_limits<float>::infinity());
+  const TensorView mask = TensorView::dense(values.data(), DType::f32, size);
+  const Tensor bias = is_additive ? device.to_host(tensors[Role::bias]) : Tensor{};
+  const auto show = [&](const Dims& at, bool in_sequence) {
+    const Sequence s = given.sequence(at[kBatch]);
+    const Dims whole{s.q_batch, at[kHead], s.q_begin + at[kRow],
+                     (in_sequence ? s.kv_begin : 0) + at[kColumn]};
+    mask.set(unpacks ? whole : at, is_additive ? bias.view.at(at) : 0);
+  };
+  for (int64_t i = 0; i < std::ssize(weights.values); ++i) {
+    if (weights.values[i] != 0) show(unflatten(i, weights.size), true);
+  }
+  for (const Dims& at : weights.foreign) show(at, false);
+  Tensor stated = device.make_tensor(DType::f32, size);
+  device.copy_from_host(stated.view, mask);
+  return stated;
+}
+
 }  // namespace
+
+void drop_faint_weights(Weights& weights) {
+  const int64_t keys = weights.size[kColumn];
+  for (auto row = weights.values.begin(); row != weights.values.end(); row += keys) {
+    const double least = threshold::kSeenWeight * *std::max_element(row, row + keys);
+    std::replace_if(
+        row, row + keys, [least](float weight) { return weight < least; }, 0.0F);
+  }
+}
+
+bool mask_reproduces(Device& device, Problem problem, Tensors tensors, const Weights& weights) {
+  const std::vector<int64_t> read = misread_kv_heads(problem, weights);
+  const std::optional<Tensor> bias = state_as_bias(device, problem, tensors, weights);
+  if (!bias) return false;
+  tensors[Role::bias] = bias->view;
+  std::vector<Tensor> gathered;
+  for (const Role role : read.empty() ? std::vector<Role>{} : std::vector{Role::k, Role::v}) {
+    const TensorView given = tensors[role];
+    Dims size = given.size;
+    size[kHead] = problem.kv_heads = problem.heads;
+    tensors[role] = gathered.emplace_back(device.make_tensor(given.dtype, size)).view;
+    for (int64_t head = 0; head < problem.heads; ++head)
+      device.copy(tensors[role].slice(kHead, head, 1), given.slice(kHead, read[head], 1));
+  }
+  problem.backward = false;
+  for (const Role role : {Role::lse, Role::dq, Role::dk, Role::dv}) tensors[role] = {};
+  return Assessor(device).assess(problem, tensors, {}).grade < Grade::beyond_worst;
+}
 
 std::optional<Finding> judge_mask(const Problem& problem, const Weights& weights) {
   int64_t lost = 0;
@@ -83,13 +166,14 @@ std::optional<Finding> judge_mask(const Problem& problem, const Weights& weights
     ++wrong_in_row[i / weights.size[kColumn]];
     if (!first) first = unflatten(i, weights.size);
   }
-  if (!first && weights.foreign == 0) return judge_heads(problem, weights);
+  if (!first && weights.foreign.empty()) return judge_heads(problem, weights);
 
   std::vector<std::string> faults;
   if (lost > 0) faults.push_back(fmt::format("miss {} that they should see", counted(lost, "key")));
   if (extra > 0) faults.push_back(fmt::format("see {}", counted(extra, "masked key")));
-  if (weights.foreign > 0)
-    faults.push_back(fmt::format("see {} outside their sequence", counted(weights.foreign, "key")));
+  if (!weights.foreign.empty())
+    faults.push_back(
+        fmt::format("see {} outside their sequence", counted(std::ssize(weights.foreign), "key")));
   Finding finding{.code = Code::wrong_mask,
                   .message = "the mask is wrong: the queries " + listed(faults),
                   .tensor = "out",

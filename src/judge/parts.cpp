@@ -16,6 +16,8 @@ Part make_part(const Problem& whole, int64_t entry, int64_t entries, int64_t kv_
   if (!whole.ragged()) part.problem.batch = std::min(entries, whole.batch - entry);
   part.problem.kv_heads = std::min(kv_heads, whole.kv_heads - kv_head);
   part.problem.heads = part.problem.kv_heads * whole.group_size();
+  part.first_head = whole.first_head_of(kv_head);
+  if (part.problem.kv_heads == 1) part.head_step = whole.group_step();
   return part;
 }
 
@@ -51,7 +53,8 @@ std::vector<Part> sample_rows(const Part& part, Random& random) {
 
 }  // namespace
 
-Dims Part::origin(Role role) const {
+Dims Part::locate(Role role, const Dims& index) const {
+  const auto& [batch, head, row, column] = index;
   switch (role) {
     case Role::k:
     case Role::v:
@@ -60,13 +63,10 @@ Dims Part::origin(Role role) const {
     case Role::q_descale:
     case Role::k_descale:
     case Role::v_descale:
-      return {first_batch, first_kv_head, 0, 0};
-    case Role::sinks:
-      return {0, first_kv_head * problem.group_size(), 0, 0};
-    case Role::alibi_slopes:
-      return {first_batch, first_kv_head * problem.group_size(), 0, 0};
+      return {first_batch + batch, first_kv_head + head, row, column};
     default:
-      return {first_batch, first_kv_head * problem.group_size(), first_row, 0};
+      return {(role == Role::sinks ? 0 : first_batch) + batch, first_head + head * head_step,
+              (role == Role::sinks || role == Role::alibi_slopes ? 0 : first_row) + row, column};
   }
 }
 
@@ -76,7 +76,9 @@ Tensors Part::cut(const Tensors& whole) const {
     if (!whole[role] || !problem.uses(role) || std::ranges::count(kIndexInputs, role) != 0) continue;
     part[role] = whole[role];
     const Dims size = problem.shape_of(role);
-    for (int axis = 0; axis < 4; ++axis) part[role] = part[role].slice(axis, origin(role)[axis], size[axis]);
+    const Dims origin = locate(role, {});
+    for (int axis = 0; axis < 4; ++axis) part[role] = part[role].slice(axis, origin[axis], size[axis]);
+    part[role].stride[kHead] *= locate(role, {0, 1, 0, 0})[kHead] - origin[kHead];
   }
   return part;
 }
@@ -91,7 +93,9 @@ std::vector<Part> split(const Problem& problem, int64_t most_elements) {
   const int64_t elements = result_elements(problem);
   if (elements <= most_elements) return {{problem}};
   const int64_t per_head = elements / (separate_entries(problem) * problem.kv_heads);
-  const int64_t heads_at_once = std::max<int64_t>(most_elements / per_head, 1);
+  int64_t heads_at_once = std::max<int64_t>(most_elements / per_head, 1);
+  // The query heads of only some interleaved groups have no one stride.
+  if (problem.kv_head_modulo && heads_at_once < problem.kv_heads) heads_at_once = 1;
   const int64_t entries = std::max<int64_t>(heads_at_once / problem.kv_heads, 1);
   std::vector<Part> parts;
   for (int64_t entry = 0; entry < separate_entries(problem); entry += entries) {

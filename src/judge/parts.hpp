@@ -11,9 +11,12 @@ struct Part {
   int64_t first_batch = 0;
   int64_t first_kv_head = 0;
   int64_t first_row = 0;
+  int64_t first_head = 0;
+  int64_t head_step = 1;
+  bool lse_by_key = false;  ///< Its LSE counts ALiBi as slope * key, as FlashAttention's causal kernel does.
 
-  /// Where the part begins within a tensor of the whole.
-  Dims origin(Role role) const;
+  /// Where an element of the part lies within a tensor of the whole.
+  Dims locate(Role role, const Dims& index) const;
   Tensors cut(const Tensors& whole) const;
 };
 

@@ -24,7 +24,8 @@ void mark_visible(Device& device, const Problem& problem, const TensorView& bias
         const reference::Range keys = band.keys_of({row, row + 1});
         for (int64_t key = keys.begin; key < keys.end; ++key) {
           const Dims index{batch, head, row, key};
-          weights.visible[weights.at(index)] = !mask.view || mask.view.at(index) != 0 ? 1 : 0;
+          weights.visible[weights.at(index)] =
+              !mask.view || (mask.view.at(index) != 0) == problem.seen_mark() ? 1 : 0;
         }
       }
     }
@@ -44,7 +45,7 @@ bool collect(const Problem& problem, const TensorView& out, int64_t first_marked
           if (key >= 0 && key < s.kv_len) {
             weights.values[weights.at({batch, head, row, key})] = static_cast<float>(weight);
           } else if (weight != 0) {
-            ++weights.foreign;
+            weights.foreign.push_back({batch, head, row, first_marked + column});
           }
         }
       }

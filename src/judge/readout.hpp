@@ -11,7 +11,8 @@ struct Weights {
   Dims size{};                ///< (batch, heads, q_len, kv_len). Rows and keys count within their sequence.
   std::vector<float> values;  ///< Each weight, times 1 + the number of the KV head that it came from.
   std::vector<uint8_t> visible;  ///< By the problem's own mask.
-  int64_t foreign = 0;           ///< Weights on keys of another sequence, or of none.
+  /// Weights on keys of another sequence, or of none. Their keys count from the start of V.
+  std::vector<Dims> foreign;
 
   int64_t at(const Dims& index) const {
     return ((index[0] * size[1] + index[1]) * size[2] + index[2]) * size[3] + index[3];
@@ -26,8 +27,12 @@ std::optional<std::string> obstacle_to_reading(const Trial& trial, const Tensors
 std::optional<Weights> read_weights(Device& device, Caller& caller, const Trial& trial, const Tensors& staged,
                                     int64_t most_calls = std::numeric_limits<int64_t>::max());
 
+/// Takes out the weights that are negligible beside the largest of their row.
+void drop_faint_weights(Weights& weights);
 /// Compares the keys and KV heads that the kernel used with those of the problem.
 std::optional<Finding> judge_mask(const Problem& problem, const Weights& weights);
+/// Whether attention with just those keys and KV heads gives the `out` among the tensors.
+bool mask_reproduces(Device& device, Problem problem, Tensors tensors, const Weights& weights);
 
 /// Checks the rate of a dropout mask, and that heads, batch entries and rows do not share it.
 std::optional<Finding> judge_dropout(const Problem& problem, const Weights& weights);

@@ -4,6 +4,7 @@
 
 #include "core/stopwatch.hpp"
 #include "core/text.hpp"
+#include "core/thresholds.hpp"
 #include "judge/evidence.hpp"
 #include "judge/instrument.hpp"
 #include "judge/race_histogram.hpp"
@@ -11,9 +12,10 @@
 namespace attn {
 namespace {
 
-/// On some inputs a correct kernel is beyond the typical allowance, and then it is so in every run.
 bool is_wrong(const Assessment& run, double best_typical) {
-  return run.grade >= Grade::beyond_worst || largest_typical(run.figures) > std::max(1.5, 2 * best_typical);
+  return run.grade >= Grade::beyond_worst ||
+         largest_typical(run.figures) >
+             std::max(threshold::kWrongRerun, threshold::kWorseRerun * best_typical);
 }
 
 /// Whether two wrong results differ by more than a few roundings of values of their size.

@@ -94,7 +94,7 @@ bool fits_with_a_cause(Device& device, const SavedCase& saved, const StoredOptio
   if (assessment.grade == Grade::within) return true;
   Observation observation;
   explain(device, assessment, problem, tensors, options.on_device, observation);
-  return observation.diagnosed() && observation.flags.find("--layout") == std::string::npos;
+  return observation.diagnosed() && observation.finding->fit != Cause::swapped_layout;
 }
 
 using FitTest = bool (*)(Device&, const SavedCase&, const StoredOptions&);

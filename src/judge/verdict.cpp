@@ -1,6 +1,8 @@
 // What an Instrument concludes from a call's results, and the further calls that this takes.
 #include <fmt/format.h>
 
+#include <algorithm>
+
 #include "core/text.hpp"
 #include "judge/evidence.hpp"
 #include "judge/independence.hpp"
@@ -9,6 +11,17 @@
 #include "judge/scan.hpp"
 
 namespace attn {
+namespace {
+
+/// With another layout or causality nothing is wrong with the mask: the command is.
+bool may_be_mask(const Finding& mismatch) {
+  if (!mismatch.fit) return true;
+  const Cause cause = *mismatch.fit;
+  return kind_of(cause) != CauseKind::pattern && cause != Cause::swapped_layout && cause != Cause::causal &&
+         cause != Cause::not_causal && cause != Cause::inverted_mask;
+}
+
+}  // namespace
 
 void Instrument::judge(const Trial& trial, const Assessment& assessment, Observation& observation) {
   const auto [problem, tensors] = last_call(trial);
@@ -27,7 +40,7 @@ void Instrument::judge(const Trial& trial, const Assessment& assessment, Observa
         std::array{Role::v, Role::dout, Role::out, Role::lse, Role::dq, Role::dk, Role::dv});
     // Independent inputs need no replay, unless the excess is slight enough to be chance.
     if (assessment.marginal() || !looks_independent(device_, assessment, tensors, true)) {
-      if (const auto replayed = replay(trial); replayed && replayed->grade != Grade::within) {
+      if (const auto replayed = replay(trial, observation); replayed && replayed->grade != Grade::within) {
         explain(device_, *replayed, problem, tensors, true, observation, trial.shortcuts);
         observation.finding.value().notes.push_back(
             {"note", "the figures are from a rerun with V and dO drawn from a normal distribution"});
@@ -49,10 +62,21 @@ void Instrument::judge(const Trial& trial, const Assessment& assessment, Observa
     return;
   }
   explain(device_, assessment, problem, tensors, true, observation, trial.shortcuts);
+  const bool is_stale =
+      !observation.diagnosed() && std::ranges::any_of(earlier_hashes_, [&](const auto& hashes) {
+        return hashes[assessment.role] != 0 && hashes[assessment.role] == observation.hashes[assessment.role];
+      });
+  if (!is_stale) return;
+  Finding& finding = observation.finding.value();
+  finding.name_cause(
+      Cause::earlier_result,
+      fmt::format("{} is an earlier call's result, bit for bit, although the inputs differ", finding.tensor));
+  finding.notes.resize(1);
 }
 
-/// Rule 3: the same Q, K and options, with independent V and dO. Returns nothing if that cannot be run.
-std::optional<Assessment> Instrument::replay(const Trial& trial) {
+/// Rule 3: the same Q, K and options, with independent V and dO. Returns nothing if there is no such call, or
+/// if it meets an obstacle.
+std::optional<Assessment> Instrument::replay(const Trial& trial, Observation& observation) {
   std::optional<Assessment> replayed;
   for (const Role role : {Role::v, Role::dout}) {
     // One row or column, broadcast, cannot be made independent.
@@ -66,7 +90,13 @@ std::optional<Assessment> Instrument::replay(const Trial& trial) {
       const TensorView view = stage_.tensors()[role].without_broadcast();
       if (view) device_.generate(view, {.seed = mix(inputs_hash_ + attempt, static_cast<uint64_t>(role))});
     }
-    if (!caller_.call(trial, {.inspect = false}).passed()) return std::nullopt;
+    const Observation call = caller_.call(trial, {.inspect = false});
+    if (!call.passed() || (call.backward_refused && !observation.backward_refused)) {
+      observation.obstacle =
+          "an error beyond the typical rounding could not be replayed with other values: " +
+          (call.finding ? call.finding->message : call.reason);
+      return std::nullopt;
+    }
     replayed = assess(trial, true);
     if (!replayed->marginal()) break;
   }
@@ -94,19 +124,32 @@ bool Instrument::is_unwritten(const Trial& trial, const Assessment& assessment) 
 void Instrument::read_mask(const Trial& trial, Observation& observation) {
   const Problem& problem = trial.problem();
   const bool mismatched = observation.finding && observation.finding->code == Code::mismatch;
-  // With another layout or causality nothing is wrong with the mask: the command is.
-  if (observation.flags.starts_with("--layout") || observation.flags.find("causal") != std::string::npos)
-    return;
-  const bool wanted = mismatched ? trial.mask_reading != MaskReading::never
-                                 : trial.mask_reading == MaskReading::always && observation.passed();
   const bool small =
       count_of(problem.shape_of(Role::dropout_keep)) <= 1 << 22 && problem.kv_len <= 64 * problem.v_dim;
-  if (!wanted || problem.dropout > 0 || (mismatched && !small) ||
-      obstacle_to_reading(trial, stage_.tensors()))
+  const bool wanted =
+      mismatched ? trial.mask_reading != MaskReading::never && small && may_be_mask(*observation.finding)
+                 : trial.mask_reading == MaskReading::always && observation.passed();
+  if (!wanted || problem.dropout > 0 || trial.gradients_only) return;
+  if (const auto obstacle = obstacle_to_reading(trial, stage_.tensors())) {
+    if (!observation.finding) observation = {.outcome = Outcome::skipped, .reason = *obstacle};
     return;
-  const auto weights = read_weights(device_, caller_, trial, stage_.tensors());
+  }
+  const Tensors tensors = last_call(trial).second;
+  const Snapshot results(device_, caller_.tensors(), kOutputs);
+  std::optional<Weights> weights = read_weights(device_, caller_, trial, stage_.tensors());
+  if (weights) drop_faint_weights(*weights);
   std::optional<Finding> wrong = weights ? judge_mask(problem, *weights) : std::nullopt;
-  if (wrong && mismatched) {
+  // A case file should hold every result of the real inputs.
+  if (wrong || observation.finding) caller_.call(trial, {.inspect = false});
+  results.restore();
+  if (!weights || (wrong && !mask_reproduces(device_, problem, tensors, *weights))) {
+    if (!mismatched)
+      observation.obstacle =
+          "the mask could not be read out: with Q = 0, the kernel's results are no attention weights";
+    return;
+  }
+  if (!wrong) return;
+  if (mismatched) {
     const Finding& values = *observation.finding;
     wrong->cause = values.cause;
     wrong->fit = values.fit;
@@ -116,9 +159,7 @@ void Instrument::read_mask(const Trial& trial, Observation& observation) {
     wrong->heat_map = values.heat_map;
     wrong->notes.push_back(values.notes.at(0));
   }
-  if (wrong) observation.finding = std::move(wrong);
-  // A case file should hold the results of the real inputs.
-  if (observation.finding) caller_.call(trial, {.inspect = false});
+  observation.finding = std::move(wrong);
 }
 
 }  // namespace attn

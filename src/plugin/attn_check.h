@@ -24,7 +24,8 @@ enum {
   ATTN_INVALID_OUTPUT = 4, /* What a wrapped kernel returned cannot be its `out`. */
   ATTN_RAISED = 5,         /* An exception that is no refusal. The message has its traceback from line 2. */
   ATTN_OK_REUSED = 6,      /* As ATTN_OK, but `out` took the memory that the previous call returned. */
-  ATTN_NEEDS_RESTART = 7   /* Earlier calls left state that is no fault, but is in this call's way. */
+  ATTN_NEEDS_RESTART = 7,  /* Earlier calls left state that is no fault, but is in this call's way. */
+  ATTN_NO_BACKWARD = 8     /* From `backward`: a wrapped kernel turns out to have none. */
 };
 
 enum { ATTN_F32 = 0, ATTN_F16 = 1, ATTN_BF16 = 2, ATTN_E4M3 = 3, ATTN_BOOL = 4, ATTN_I32 = 5, ATTN_F64 = 6 };

@@ -53,6 +53,8 @@ struct Call {
   int64_t page_size, pages_per_sequence;
   int head_dim, v_dim;
 
+  bool kv_head_modulo;
+  double hidden_mark;  ///< What the bias holds for a key that is not seen.
   bool bottom_right;
   int64_t left, right;  ///< As in Band.
   double scale, softcap;
@@ -105,8 +107,7 @@ struct Unit {
   ATTN_HD Query query(const Call& call, int64_t number) const {
     const int64_t row = call.group == 1 ? number : number / call.group;
     const int64_t member = number - row * call.group;
-    return {call.departure.kv_head_modulo ? member * call.kv_heads + kv_head : kv_head * call.group + member,
-            row};
+    return {call.kv_head_modulo ? member * call.kv_heads + kv_head : kv_head * call.group + member, row};
   }
   /// The numbers on the other side that these owners meet.
   ATTN_HD Range met_by(const Call& call, bool keys, Range owners) const {

@@ -63,31 +63,34 @@ Call describe_call(const Problem& problem, const Tensors& inputs, const ErrorMod
   };
   const bool loses_keys = departure.lost_rows_begin < departure.lost_rows_end &&
                           departure.lost_keys_begin < departure.lost_keys_end;
-  return {.inputs = used_inputs(problem, inputs),
-          .batch = problem.batch,
-          .heads = problem.heads,
-          .kv_heads = problem.kv_heads,
-          .group = problem.group_size(),
-          .q_rows = problem.shape_of(Role::q)[kRow],
-          .kv_rows = problem.shape_of(Role::k)[kRow],
-          .page_size = problem.page_size,
-          .pages_per_sequence = problem.pages_per_sequence(),
-          .head_dim = static_cast<int>(problem.head_dim),
-          .v_dim = static_cast<int>(problem.v_dim),
-          .bottom_right = problem.align == Align::bottom_right,
-          .left = reach(problem.window_left),
-          .right = problem.causal ? 0 : reach(problem.window_right),
-          .scale = problem.softmax_scale(),
-          .softcap = problem.softcap,
-          .keep_scale = 1 / (1 - problem.dropout),
-          .lse_unit = problem.lse_base_2 ? std::numbers::log2e : 1,
-          .gradient_floor =
-              model.probability_underflow / std::clamp(std::abs(problem.softmax_scale()), 0x1p-200, 1.0),
-          .backward = problem.backward,
-          .plain = problem.softcap == 0 && !problem.bias && !problem.alibi && problem.dropout == 0 &&
-                   model.score == 0 && !loses_keys,
-          .model = model,
-          .departure = departure};
+  return {
+      .inputs = used_inputs(problem, inputs),
+      .batch = problem.batch,
+      .heads = problem.heads,
+      .kv_heads = problem.kv_heads,
+      .group = problem.group_size(),
+      .q_rows = problem.shape_of(Role::q)[kRow],
+      .kv_rows = problem.shape_of(Role::k)[kRow],
+      .page_size = problem.page_size,
+      .pages_per_sequence = problem.pages_per_sequence(),
+      .head_dim = static_cast<int>(problem.head_dim),
+      .v_dim = static_cast<int>(problem.v_dim),
+      .kv_head_modulo = problem.kv_head_modulo,
+      .hidden_mark = problem.bias == DType::boolean ? (problem.seen_mark() ? 0 : 1) : -reference::kInfinity,
+      .bottom_right = problem.align == Align::bottom_right,
+      .left = reach(problem.window_left),
+      .right = problem.causal ? 0 : reach(problem.window_right),
+      .scale = problem.softmax_scale(),
+      .softcap = problem.softcap,
+      .keep_scale = 1 / (1 - problem.dropout),
+      .lse_unit = problem.lse_base_2 ? std::numbers::log2e : 1,
+      .gradient_floor =
+          model.probability_underflow / std::clamp(std::abs(problem.softmax_scale()), 0x1p-200, 1.0),
+      .backward = problem.backward,
+      .plain = problem.softcap == 0 && !problem.bias && !problem.alibi && problem.dropout == 0 &&
+               model.score == 0 && !loses_keys,
+      .model = model,
+      .departure = departure};
 }
 
 }  // namespace

@@ -25,7 +25,6 @@ struct ErrorModel {
 /// Departures from the problem, as a faulty kernel might make them. Rows and keys count within a sequence.
 struct Departure {
   int64_t diagonal_shift = 0;   ///< Added to d. It also lets a slice of the rows be computed alone.
-  bool kv_head_modulo = false;  ///< Head h reads KV head h mod kv_heads.
   int64_t lost_rows_begin = 0;  ///< These rows do not see these keys.
   int64_t lost_rows_end = 0;
   int64_t lost_keys_begin = 0;

@@ -87,7 +87,7 @@ ATTN_HD inline Score apply_options(const Call& call, const Unit& unit, const Que
   }
   if (const TensorView& bias = call.inputs[Role::bias]) {
     const double term = bias.at(at);
-    if (term == (bias.dtype == DType::boolean ? 0 : -kInfinity)) return {-kInfinity, 0};
+    if (term == call.hidden_mark) return {-kInfinity, 0};
     if (bias.dtype != DType::boolean) {
       score.value += term;
       error += 2 * kSingleRoundoff * std::abs(term);

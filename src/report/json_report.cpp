@@ -88,7 +88,7 @@ void fields(auto& field, Finding& finding) {
   field("cause", finding.cause, kIfSet);
   field("key", finding.key, kIfSet);
   if (finding.key.starts_with(kAnyTensor) && !finding.fit)
-    finding.fit = parse_cause(finding.key.substr(std::strlen(kAnyTensor)));
+    finding.fit = parse_cause(finding.key.substr(0, finding.key.find(',')).substr(std::strlen(kAnyTensor)));
   field("trigger", finding.trigger);
   field("size", finding.size);
   field("trial", finding.trial, kIfSet);

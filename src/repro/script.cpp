@@ -1,211 +1,233 @@
+// States a trial in the terms of runtime.py, which does the rest.
 #include "repro/script.hpp"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include <algorithm>
+#include <nlohmann/json.hpp>
 
-#include "repro/script_pieces.hpp"
+#include "stage/inputs.hpp"
 
 namespace attn {
 namespace {
 
-constexpr size_t kMostEarlierCalls = 4;
-constexpr int64_t kMostScores = 1 << 27;  // Beyond it, a plain fp64 reference has no room.
+constexpr std::string_view kRuntime =
+#include "runtime.inc"
+    ;
+constexpr std::string_view kFunction = "def attention(";
 
-constexpr const char* kSoil = R"(def soil():
-    """Leaves NaN in the memory that the allocator hands out next."""
-    [torch.full((2**n,), -1, dtype=torch.int8, device=device) for n in range(9, 25) for _ in range(8)]
-)";
+std::string literal(std::string_view text) {
+  return nlohmann::json(text).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
+}
 
-constexpr const char* kHide = R"(def hide(*tensors):
-    """Overwrites them, and returns a function that queues a copy of their values back."""
-    saved = [(x.untyped_storage(), x.untyped_storage().clone()) for x in tensors]
-    for storage, _ in saved:
-        storage.fill_(0)
-    torch.cuda.synchronize()
-    return lambda: [storage.copy_(copy, non_blocking=True) for storage, copy in saved]
-)";
+/// As a double, whose shortest digits give a float back exactly.
+std::string number(double value) {
+  return std::isfinite(value) ? fmt::to_string(value) : fmt::format("float(\"{}\")", value);
+}
 
-constexpr const char* kReadMask = R"(def read_mask(function):
-    """With Q = 0, and V marking one key in each column, the output shows which keys a row used."""
-    marks = torch.eye(k.shape[2], k.shape[2] + v.shape[3], device=device).split(v.shape[3], 1)[:-1]
-    parts = [function(q * 0, k, x.to(v.dtype).repeat(*v.shape[:2], 1, 1)) for x in marks]
-    return torch.cat(parts, 3)[..., : k.shape[2]] != 0
-)";
+template <class Numbers>
+std::string tuple(const Numbers& numbers) {
+  return fmt::format("({})", fmt::join(numbers, ", "));
+}
 
-constexpr const char* kJudgeDropout = R"(keep = 1
-visible = read_mask(lambda *inputs: reference(*(x.double().requires_grad_() for x in inputs)))
-keep = read_mask(call)
-assert torch.equal(keep, read_mask(call)), "one seed gives two masks"
-share = 1 - keep[visible].double().mean()
-assert abs(share - {0}) < 1 / 256 + 4 * ({0} / visible.sum()).sqrt(), f"dropout removes {{share:.1%}}"
-for axis, name in enumerate(("batch entries", "heads", "rows")):
-    both = visible & visible.roll(1, axis)
-    agreeing = (keep == keep.roll(1, axis))[both].double().mean()
-    assert keep.shape[axis] == 1 or not agreeing > 1 - share * (1 - share), f"{{name}} share their mask"
-)";
-
-constexpr const char* kCompare = R"(def wrong(name, actual, exact, usual):
-    error, usual, size = (x.abs().max().item() if x.numel() else 0.0 for x in (
-        (actual - exact).masked_fill({}, 0), (usual - exact).nan_to_num(), exact.nan_to_num()
-    ))
-    if not error <= {}:
-        print(f"{{name}}: largest error {{error:.3g}}, where rounding gives {{usual:.3g}} and values reach {{size:.3g}}")
-        return True
-)";
-
-std::string indented(const std::string& text) {
-  std::string result;
-  for (size_t i = 0; i < text.size(); ++i) {
-    if ((i == 0 || text[i - 1] == '\n') && text[i] != '\n') result += "    ";
-    result += text[i];
+/// The arguments of one Python call.
+class Arguments {
+ public:
+  void add(std::string text) { items_.push_back(std::move(text)); }
+  void add_if(bool wanted, std::string_view name, std::string_view value = "True") {
+    if (wanted) add(fmt::format("{}={}", name, value));
   }
-  return result;
-}
-
-/// A guard page shows what PyTorch's allocator hides, so the script needs a tool to show it.
-std::string header(const Trial& trial, const ScriptRequest& request) {
-  std::string text = fmt::format("# {}\n# {}\n", script::quoted(request.headline), describe(trial.problem()));
-  if (request.code == Code::out_of_bounds || request.code == Code::stale_read) {
-    text += request.on_gpu ? "# A stray access may show only under: PYTORCH_NO_CUDA_MEMORY_CACHING=1 "
-                             "compute-sanitizer --padding 4096 --error-exitcode 1 python\n"
-                           : "# A stray access may show only under: valgrind python\n";
+  void add_unless(double usual, std::string_view name, double value) {
+    add_if(value != usual, name, number(value));
   }
-  return text + fmt::format("{}import torch\n\ndevice = \"{}\"\ntorch.manual_seed(0)\n",
-                            trial.subject.source ? "import h5py\n" : "", request.on_gpu ? "cuda" : "cpu");
-}
-
-std::string earlier_call(Trial earlier, const std::string& attention, const ScriptRequest& request) {
-  const Problem& p = earlier.problem();
-  earlier.poison[Area::slots] = Poison::kLeftAlone;
-  earlier.subject.source.reset();
-  return "def earlier_call():\n" +
-         indented(fmt::format("{}\n{}out = attention(q, k, v{})\n{}", attention,
-                              script::inputs_source(earlier, request.case_file), script::further_arguments(p),
-                              p.backward ? "torch.autograd.grad(out, (q, k, v), dout)\n" : "")) +
-         "\n\nearlier_call()\n";
-}
-
-/// The function `run()`, which returns out and the gradients.
-std::string run_source(const Trial& trial, bool soiled) {
-  const std::string soil = soiled ? "soil()\n" : "";
-  const auto late = [&](const char* tensors) {
-    return trial.launch != Launch::late_producer
-               ? ""
-               : fmt::format("restore = hide({})\ntorch.cuda._sleep(10**8)\nrestore()\n", tensors);
-  };
-  std::string body;
-  if (trial.launch != Launch::plain) {
-    body = "call(q, k, v)  # Warms up.\ntorch.cuda.synchronize()\n";
-    body += "torch.cuda.set_stream(torch.cuda.Stream())\n";
+  std::string in_a_line(std::string_view callee) const {
+    return fmt::format("{}({})", callee, fmt::join(items_, ", "));
   }
-  if (trial.launch == Launch::graph) {
-    body += R"(restore = hide(q, k, v)
-with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-    out = call(q, k, v)
-restore()
-graph.replay()
-)";
-  } else {
-    // The copy is what the next work on the stream would read.
-    body += soil + late("q, k, v") + "out = call(q, k, v)" + (late("").empty() ? "\n" : ".clone()\n");
+  std::string in_lines(std::string_view callee, size_t indent) const {
+    const std::string margin = "\n" + std::string(indent, ' ');
+    return fmt::format("{}({}    {},{})", callee, margin, fmt::join(items_, "," + margin + "    "), margin);
   }
-  body += trial.problem().backward
-              ? soil + late("dout") + "return out, *torch.autograd.grad(out, (q, k, v), dout)\n"
-              : "return (out,)\n";
-  return "def run():\n" + indented(body);
+
+ private:
+  std::vector<std::string> items_;
+};
+
+std::string draw_of(const Distribution& d) {
+  constexpr std::array kMasks{"", "random", "causal", "last keys", "first keys", "some rows"};
+  Arguments arguments;
+  arguments.add(fmt::to_string(d.seed));
+  arguments.add_if(d.kind == Distribution::Kind::uniform, "uniform");
+  arguments.add_unless(1, "scale", d.scale);
+  arguments.add_if(d.offset != 0 || std::signbit(d.offset), "offset", fmt::format("{:#}", double{d.offset}));
+  arguments.add_if(d.row_period > 0, "row_period", fmt::to_string(d.row_period));
+  arguments.add_unless(0, "outlier_scale", d.outlier_scale);
+  arguments.add_if(d.fix_column_0, "column_0",
+                   tuple(std::array{number(d.column_0), number(d.column_0_slope)}));
+  arguments.add_if(d.mask != MaskPattern::none, "mask",
+                   fmt::format("({}, {}, {})", literal(kMasks.at(static_cast<size_t>(d.mask))), d.mask_edge,
+                               number(d.masked_value)));
+  return arguments.in_a_line("Draw");
 }
 
-std::string plain_source(const Problem& p) {
-  std::string body = fmt::format("inputs = [x.detach().to(dtype).contiguous(){} for x in (q, k, v)]\n",
-                                 p.backward ? ".requires_grad_()" : "");
-  body += "out = reference(*inputs)\n";
-  body += p.backward ? "return out, *torch.autograd.grad(out, inputs, dout.to(dtype))\n" : "return (out,)\n";
-  return "def plain(dtype):\n" + indented(body);
+std::string change_of(Role role, const Dims& index, double value) {
+  return fmt::format("({}, {}, {})", literal(name_of(role)), tuple(index), number(value));
 }
 
-std::string compare_source(const Problem& p, Code code) {
-  std::string ignored = "actual.isnan() & exact.isnan()";
-  if (code != Code::nan_swallowed) ignored = "exact.isnan()";
-  if (!p.cu_seqlens_q.empty()) ignored += " | (name == \"out\" and unused(actual, rows_of))";
-  // Inputs that overflow a kernel also magnify its rounding, which is not the finding.
-  return fmt::format(kCompare, ignored,
-                     code == Code::non_finite_output
-                         ? "1e30"
-                         : "max(3 * usual, torch.finfo(actual.dtype).eps * size) + 1e-5");
+Tensors views_of(const Trial& trial) {
+  Tensors views;
+  for (const Role role : kRoles) {
+    if (trial.problem().uses(role)) views[role] = view_of(trial, role);
+  }
+  return views;
 }
 
-/// The statements that end the script, and what they call.
-std::vector<std::string> verdict(const Trial& trial, Code code, bool on_gpu) {
+/// The steps of a stepwise trial follow from the recipe, whatever a file holds of the last.
+bool reads_file(const Trial& trial) { return trial.subject.source && !trial.stepwise; }
+
+std::string input_of(const Trial& trial, Role role, const std::string& case_file) {
+  constexpr std::array kDtypes{"float32", "float16", "bfloat16", "float8_e4m3fn", "bool", "int32", "float64"};
   const Problem& p = trial.problem();
-  if (code == Code::launch_failed || code == Code::hang || code == Code::crash || code == Code::out_of_bounds)
-    return {"[x.cpu() for x in run()]\n"};
-  if (code == Code::invalid_output)
-    return {"assert run()[0].cpu().shape == (*q.shape[:3], v.shape[3]), \"out has the wrong shape\"\n"};
-  if (code == Code::input_modified) {
-    return {
-        "before = [x.clone() for x in (q, k, v)]\nrun()\n"
-        "assert all(map(torch.equal, before, (q, k, v))), \"the call changed an input\"\n"};
+  const TensorView view = view_of(trial, role);
+  Arguments arguments;
+  arguments.add(tuple(view.size));
+  arguments.add(fmt::format("torch.{}", kDtypes.at(static_cast<size_t>(view.dtype))));
+  if (view.dtype == DType::i32) {
+    arguments.add(fmt::format("[{}]", fmt::join(p.indices(role), ", ")));
+  } else {
+    arguments.add(reads_file(trial) ? literal(case_file)
+                                    : draw_of(distribution_of(p, trial.subject.recipe, role)));
   }
-  if (code == Code::bad_dropout && !p.ragged())
-    return {script::reference_source(p), kReadMask, fmt::format(kJudgeDropout, p.dropout)};
-  if ((p.dropout > 0 && p.ragged()) || count_of(p.shape_of(Role::dropout_keep)) > kMostScores)
-    return {"assert all(x.isfinite().all() for x in run()), \"a result is not finite\"\n"};
+  // A kernel may branch on the stride of an axis of size 1, so that one is kept too.
+  arguments.add_if(view.stride != dense_strides(view.size), "stride", tuple(view.stride));
+  arguments.add_unless(0, "offset", static_cast<double>(site_of(trial, role).offset % 4096));
+  const Guard guard = trial.placements[role].guard;
+  arguments.add_if(guard != Guard::none, "guard", guard == Guard::end ? "\"end\"" : "\"start\"");
+  return arguments.in_a_line("Input");
+}
 
-  std::vector blocks{script::reference_source(p), plain_source(p), compare_source(p, code)};
-  // Without the wait, a fault on the device would surface in the reference.
-  std::string end = on_gpu ? "results = run()\ntorch.cuda.synchronize()\n" : "results = run()\n";
-  if (code == Code::history_dependent) {
-    end += "assert results[0].data_ptr() != run()[0].data_ptr(), \"two calls return the same memory\"\n";
+void add_problem(Arguments& arguments, const Problem& p) {
+  arguments.add_if(true, "scale", number(p.softmax_scale()));
+  const std::array reach{p.window_left, p.causal ? 0 : p.window_right};
+  arguments.add_if(p.causal || p.windowed(), "window", tuple(reach));
+  arguments.add_if(p.align == Align::bottom_right && p.alignment_matters(), "bottom_right");
+  arguments.add_unless(0, "softcap", p.softcap);
+  arguments.add_unless(0, "dropout", p.dropout);
+  arguments.add_if(p.lse_base_2, "lse_base_2");
+  arguments.add_if(p.kv_head_modulo, "kv_head_modulo");
+  arguments.add_if(p.mask_inverted, "mask_inverted");
+}
+
+std::string call_of(const Trial& trial, const std::string& function, const std::string& case_file) {
+  const Problem& p = trial.problem();
+  const Case& subject = trial.subject;
+  constexpr size_t kIndent = 8;
+  Arguments inputs;
+  for (const Role role : kRoles) {
+    if (is_input(role) && role != Role::dropout_keep && p.uses(role))
+      inputs.add_if(true, name_of(role), input_of(trial, role, case_file));
   }
-  if (p.dropout > 0) {
-    blocks.emplace_back(kReadMask);
-    end += "keep = read_mask(call)\n";
+  Arguments arguments;
+  arguments.add(function);
+  arguments.add(inputs.in_lines("dict", kIndent + 4));
+  add_problem(arguments, p);
+
+  std::vector<std::string> edits;
+  for (int64_t edit = 0; edit < subject.edits && !reads_file(trial); ++edit) {
+    std::vector<std::string> changes;
+    for (const auto& [role, index, value] : changes_of(subject.recipe, edit, views_of(trial)))
+      changes.push_back(change_of(role, index, value));
+    edits.push_back(fmt::format("[{}]", fmt::join(changes, ", ")));
   }
-  const std::string names = p.backward ? R"(["out", "dq", "dk", "dv"])" : R"(["out"])";
-  end += "exact, usual = plain(torch.float64), plain(torch.float32)\n";
-  const std::string judge =
-      fmt::format("if any(list(map(wrong, {}, results, exact, usual))):\n    raise SystemExit(1)\n", names);
-  end += trial.reruns.count == 0 ? judge
-                                 : fmt::format("for _ in range({}):\n{}    results = run()\n",
-                                               std::max<int64_t>(trial.reruns.count, 1000), indented(judge));
-  blocks.push_back(end);
-  return blocks;
+  if (subject.nan)
+    edits.push_back(fmt::format("[{}]", change_of(subject.nan->role, subject.nan->index, NAN)));
+  arguments.add_if(!edits.empty(), "edits", fmt::format("[{}]", fmt::join(edits, ", ")));
+  arguments.add_if(trial.stepwise, "stepwise");
+
+  const int slots = trial.poison[Area::slots];
+  arguments.add_if(p.ragged() && slots > 0, "unused_byte", fmt::to_string(slots));
+  arguments.add_if(trial.grad_mode != GradMode::enabled, "mode",
+                   trial.grad_mode == GradMode::no_grad ? "torch.no_grad" : "torch.inference_mode");
+  std::vector<std::string> frozen;
+  frozen.reserve(trial.frozen.size());
+  for (const Role role : trial.frozen) frozen.push_back(literal(name_of(role)));
+  arguments.add_if(!frozen.empty(), "frozen", fmt::format("[{}]", fmt::join(frozen, ", ")));
+  arguments.add_if(trial.interleaved, "interleaved");
+  arguments.add_if(trial.launch != Launch::plain, "launch",
+                   trial.launch == Launch::graph ? "\"graph\"" : "\"late producer\"");
+  return arguments.in_lines("Call", kIndent);
+}
+
+/// The name of the function in runtime.py that looks for the failure.
+const char* check_for(const ScriptGoal& goal) {
+  switch (goal.code) {
+    case Code::launch_failed:
+    case Code::exception:
+    case Code::hang:
+    case Code::invalid_output:
+      return "check_shapes";
+    case Code::non_finite_output:
+      return "check_finite";
+    case Code::nan_swallowed:
+      return "check_nan_arrives";
+    case Code::input_modified:
+      return "check_untouched";
+    case Code::history_dependent:
+      return "check_own_memory";
+    case Code::bad_dropout:
+      return "check_dropout";
+    case Code::wrong_mask:
+      return "check_mask";
+    default:
+      return "check_values";
+  }
+}
+
+std::string case_of(const Trial& trial, const std::vector<std::string>& calls, const ScriptRequest& request) {
+  const ScriptGoal& goal = request.goal;
+  const Problem& p = trial.problem();
+  Arguments arguments;
+  arguments.add(request.on_gpu ? "\"cuda\"" : "\"cpu\"");
+  arguments.add(check_for(goal));
+  for (const std::string& call : calls) arguments.add(call);
+  const bool at_key = goal.tensor == Role::dk || goal.tensor == Role::dv;
+  const std::array first{goal.index[kBatch], at_key ? goal.index[kHead] : p.kv_head_of(goal.index[kHead])};
+  arguments.add_if(first != std::array<int64_t, 2>{}, "first_head", tuple(first));
+  arguments.add_if(!trial.subject.source && trial.subject.recipe.family == Family::normal, "independent");
+  arguments.add_if(trial.gradients_only, "gradients_only");
+  arguments.add_if(trial.same_objects, "same_objects");
+  arguments.add_if(goal.loud, "loud");
+  arguments.add_unless(0, "timeout", goal.timeout);
+  arguments.add_if(trial.reruns.count > 0, "runs",
+                   fmt::to_string(std::max<int64_t>(trial.reruns.count, 1000)));
+  arguments.add_if(trial.poison[Area::own_memory] > 0 || goal.code == Code::unwritten_output, "soiled");
+  return "def case():\n    return " + arguments.in_lines("Case", 4) + "\n";
 }
 
 }  // namespace
 
-std::optional<std::string> standalone_script(const Trial& trial, const ScriptRequest& request) {
-  if (trial.earlier.size() > kMostEarlierCalls || (trial.launch != Launch::plain && !request.on_gpu))
-    return std::nullopt;
-  const Problem& p = trial.problem();
+std::string standalone_script(const Trial& trial, const ScriptRequest& request) {
+  std::vector<std::string> blocks{request.source_of(trial)};
+  if (blocks[0].empty()) return {};
   std::vector<std::string> calls;
   for (const Trial& earlier : trial.earlier) {
-    const std::string attention = request.source_of(earlier);
     // What stands before the function loads the kernel, which must keep its state from call to call.
-    const size_t function = attention.find("def attention(");
-    if (function == std::string::npos) return std::nullopt;
-    calls.push_back(earlier_call(earlier, attention.substr(function), request));
+    Trial call = earlier;
+    call.same_objects = trial.same_objects;
+    const std::string source = request.source_of(call);
+    const size_t start = source.find(kFunction);
+    if (start == std::string::npos) return {};
+    std::string name = "attention";
+    if (!blocks[0].ends_with(source.substr(start))) {
+      name = fmt::format("earlier_attention_{}", calls.size());
+      blocks.push_back(fmt::format("def {}({}", name, source.substr(start + kFunction.size())));
+    }
+    calls.push_back(call_of(call, name, request.case_file));
   }
-  const std::string attention = request.source_of(trial);
-  if (attention.empty()) return std::nullopt;
-  calls.push_back(script::inputs_source(trial, request.case_file));
-
-  std::vector blocks{header(trial, request), attention};
-  if (std::ranges::any_of(calls, [](const std::string& text) { return text.find("place(") != text.npos; }))
-    blocks.push_back(script::place_source());
-  if (p.ragged()) blocks.push_back(script::sequences_source(p));
-  blocks.insert(blocks.end(), calls.begin(), calls.end());
-  blocks.push_back(
-      fmt::format("def call(q, k, v):\n    return attention(q, k, v{})\n", script::further_arguments(p)));
-  const bool soiled = request.code == Code::unwritten_output ||
-                      (trial.poison[Area::own_memory] > 0 && request.code != Code::out_of_bounds);
-  if (soiled) blocks.emplace_back(kSoil);
-  if (trial.launch != Launch::plain) blocks.emplace_back(kHide);
-  blocks.push_back(run_source(trial, soiled));
-  for (const std::string& block : verdict(trial, request.code, request.on_gpu)) blocks.push_back(block);
-  return fmt::format("{}print(\"no fault shows\")\n", fmt::join(blocks, "\n\n"));
+  calls.push_back(call_of(trial, "attention", request.case_file));
+  blocks.push_back(case_of(trial, calls, request));
+  return fmt::format("# {}\n# {}\n# Exits with 1 while the fault shows.\n{}\n\n{}\n\nmain(case())\n",
+                     literal(request.headline), describe(trial.problem()), fmt::join(blocks, "\n\n"),
+                     kRuntime);
 }
 
 }  // namespace attn

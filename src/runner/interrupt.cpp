@@ -12,12 +12,14 @@ thread_local bool winding_up = false;
 }  // namespace
 
 void catch_interrupts() {
-  struct sigaction action{};
+  struct sigaction action {};
   action.sa_handler = [](int /*signal*/) { interrupted = true; };
   action.sa_flags = SA_RESETHAND | SA_RESTART;
   sigaction(SIGINT, &action, nullptr);
   sigaction(SIGTERM, &action, nullptr);
 }
+
+bool is_interrupted() { return interrupted; }
 
 void throw_if_interrupted() {
   if (interrupted && !winding_up) throw Interrupted();

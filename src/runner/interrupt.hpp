@@ -11,6 +11,7 @@ struct Interrupted : Inconclusive {
 
 /// From now on the first such signal makes every wait for a worker throw. A second one ends the process.
 void catch_interrupts();
+bool is_interrupted();
 void throw_if_interrupted();
 
 /// While it lives, this thread's waits go on after the first signal, so that what was found can be saved.

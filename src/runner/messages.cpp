@@ -31,6 +31,7 @@ ATTN_JSON_FIELDS(Abilities, summary, devices, dtypes, features, needs, alignment
                  head_dim_multiple, max_head_dim, backward, limits)
 ATTN_JSON_FIELDS(KernelOptions, kernel, device, layout, call, args, requirements, sanitizer_log)
 ATTN_JSON_FIELDS(Loaded, abilities, device, device_description, free_memory, versions)
+ATTN_JSON_FIELDS(ScriptGoal, code, loud, tensor, index, timeout)
 ATTN_JSON_FIELDS(DumpRequest, folder, stem, most_bytes, kernel, note, environment, script)
 ATTN_JSON_FIELDS(DumpOrder, trial, request)
 ATTN_JSON_FIELDS(Dump, case_file, script, remark)

@@ -194,9 +194,7 @@ Dump Supervisor::dump(const Trial& trial, const DumpRequest& request) {
   const Channel::Received answer = worker().channel.receive();
   if (answer.kind == Message::answer) {
     auto dump = decode<Dump>(answer.body);
-    for (std::string* path : {&dump.case_file, &dump.script}) {
-      if (!path->empty()) *path = request.folder / std::filesystem::path(*path).filename();
-    }
+    dump.case_file = request.folder / std::filesystem::path(dump.case_file).filename();
     return dump;
   }
   if (answer.kind == Message::input_error) throw InputError(answer.body);

@@ -291,6 +291,7 @@ void Caller::record_status(Pass pass, const Trial& trial, AttnStatus status, Obs
     if (observation.finding) return;
     observation.reason = status == ATTN_RAISED ? message.substr(0, message.find('\n')) : message;
     observation.backward_refused = pass == Pass::backward;
+    observation.has_no_backward = status == ATTN_NO_BACKWARD;
     if (pass == Pass::forward) observation.outcome = Outcome::refused;
   }
   if (status != ATTN_OK || observation.finding) return;

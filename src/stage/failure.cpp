@@ -43,7 +43,7 @@ bool is_plain_self_attention(const Trial& trial) {
 std::optional<Finding> failure_of(const Trial& trial, Pass pass, AttnStatus status,
                                   const std::string& message) {
   const std::string headline = message.substr(0, message.find('\n'));
-  if (status == ATTN_REFUSED) return std::nullopt;
+  if (status == ATTN_REFUSED || status == ATTN_NO_BACKWARD) return std::nullopt;
   if (status == ATTN_INVALID_OUTPUT)
     return Finding{.code = Code::invalid_output, .message = message, .tensor = "out"};
   if (status != ATTN_RAISED) {

@@ -47,7 +47,7 @@ void InputWriter::write(Device& device, const Case& subject, const Tensors& tens
   for (const Role role : kValueInputs) {
     const TensorView to = tensors[role].without_broadcast();
     if (!to || to.count() == 0) continue;
-    if (subject.source) {
+    if (subject.source && (role != Role::dout || read(*subject.source).tensors[role])) {
       device.copy_from_host(to, leading_part(read(*subject.source).tensors[role], to, role));
     } else {
       device.generate(to, distribution_of(problem, subject.recipe, role));

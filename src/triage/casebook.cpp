@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/error.hpp"
+#include "core/thresholds.hpp"
 #include "triage/folding.hpp"
 #include "triage/steps.hpp"
 
@@ -54,6 +55,13 @@ void add_culprits(Failure& failure, const std::vector<Role>& tensors) {
 void absorb(Casebook::Entry& known, const Casebook::Entry& other) {
   known.occurrences += other.occurrences;
   if (known.failure.blamed() == other.failure.blamed()) add_culprits(known.failure, other.failure.culprits);
+}
+
+/// A wrong out spoils dq and dk through D, and wrong weights spoil all three. None spoils just one.
+bool is_lopsided(const Symptom& symptom) {
+  const std::array excess{symptom.excess[Role::dq], symptom.excess[Role::dk], symptom.excess[Role::dv]};
+  return std::ranges::count_if(excess, [](double ratio) { return ratio > 0 && ratio <= 1; }) == 2 &&
+         std::ranges::max(excess) > threshold::kFarLarger * threshold::kFarLarger;
 }
 
 bool is_flaky(const Failure& failure, const Plain& plain) {
@@ -140,8 +148,7 @@ bool Casebook::explains(Failure& known, Failure& sighting) {
   if (!known.blamed() && now.cause && now.cause == before.cause && reach == Reach::ordinary) return true;
   if (!has_all(sighting.trial, trigger, plain) || reach_of(trigger, sighting.trial, plain) < reach)
     return false;
-  if (!known.blamed() && before.cause && now.cause && before.cause != now.cause && trigger.empty())
-    return false;
+  if (!known.blamed() && differ_in_cause(before, now) && trigger.empty()) return false;
 
   if (!trigger.empty()) {
     Trial rest = without_trigger(known, sighting.trial, plain);
@@ -198,7 +205,12 @@ bool Casebook::follows_from_forward(const Failure& known, const Failure& sightin
   if (before.manner != Manner::values || now.manner != Manner::values || before.pass != Pass::forward ||
       now.pass != Pass::backward || known.blamed() || !conclude(known, lab_.plain()).is_error())
     return false;
-  if (now.cause && before.cause && now.cause != before.cause) return false;
+  if (is_lopsided(now)) return false;
+  // A wrong output does all sorts of things to the gradients, so only a cause that tells of the mathematics
+  // counts.
+  const bool has_own_cause =
+      now.cause && now.cause != before.cause && kind_of(*now.cause) != CauseKind::pattern;
+  if (has_own_cause && before.cause) return false;
   // In the sharpest dtype, and with its mask read out, the same call shows whether its forward pass is at
   // fault.
   for (const DType dtype : {DType::f32, DType::f16, sighting.trial.problem().dtype}) {

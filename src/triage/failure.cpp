@@ -41,10 +41,16 @@ Symptom symptom_of(const Observation& observation) {
 
 bool look_alike(const Symptom& a, const Symptom& b) {
   // A slight fault of the forward pass can show in a gradient first.
-  if (a.manner != b.manner || (a.pass != b.pass && !(a.cause && a.cause == b.cause))) return false;
+  const bool one_cause = a.cause && a.cause == b.cause && kind_of(*a.cause) != CauseKind::pattern;
+  if (a.manner != b.manner || (a.pass != b.pass && !one_cause)) return false;
   if (a.manner != Manner::other) return true;
   const bool one_per_tensor = a.code == Code::out_of_bounds || a.code == Code::input_modified;
   return a.code == b.code && a.detail == b.detail && (a.tensor == b.tensor || !one_per_tensor);
+}
+
+bool differ_in_cause(const Symptom& a, const Symptom& b) {
+  // A factor for each head is a constant one in a case of few heads.
+  return a.cause && b.cause && a.cause != b.cause && !(is_factor(*a.cause) && is_factor(*b.cause));
 }
 
 bool is_far_larger(const Symptom& a, const Symptom& b) {

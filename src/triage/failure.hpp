@@ -32,6 +32,8 @@ struct Symptom {
 Symptom symptom_of(const Observation& observation);
 /// Whether two symptoms may be of one fault, sizes and causes aside.
 bool look_alike(const Symptom& a, const Symptom& b);
+/// Whether each has a cause, and the two cannot be of one fault.
+bool differ_in_cause(const Symptom& a, const Symptom& b);
 /// Whether the first errs by far more. A result that is not finite errs by more than any that is, and a wrong
 /// mask by its wrong keys.
 bool is_far_larger(const Symptom& a, const Symptom& b);

@@ -26,10 +26,6 @@ bool shares_culprits(const Side& found, const Side& known) {
                              [&](Role role) { return std::ranges::count(known.failure.culprits, role) > 0; });
 }
 
-bool differ_in_cause(const Side& a, const Side& b) {
-  return a.symptom.cause && b.symptom.cause && a.symptom.cause != b.symptom.cause;
-}
-
 using Rule = bool (*)(const Side& found, const Side& known);
 
 constexpr Rule kRules[] = {
@@ -37,6 +33,7 @@ constexpr Rule kRules[] = {
     [](const Side& found, const Side& known) {
       return found.finding.id() == known.finding.id() ||
              (found.symptom.cause && found.symptom.cause == known.symptom.cause &&
+              look_alike(found.symptom, known.symptom) &&
               (!found.failure.blamed() || found.symptom.cause == Cause::strides_ignored));
     },
     // The same symptom under more conditions.
@@ -44,7 +41,8 @@ constexpr Rule kRules[] = {
       const bool same_code =
           found.finding.code == known.finding.code || (found.is_finite() && known.is_finite());
       return same_code && look_alike(found.symptom, known.symptom) && !found.failure.blamed() &&
-             !known.failure.blamed() && !found.failure.stands_out && !differ_in_cause(found, known) &&
+             !known.failure.blamed() && !found.failure.stands_out &&
+             !differ_in_cause(found.symptom, known.symptom) &&
              std::ranges::includes(found.needs, known.needs);
     },
     // What spoils one case with NaN spoils another with finite values, or fits another reading there.
@@ -54,7 +52,7 @@ constexpr Rule kRules[] = {
         return found.failure.is_needed(trait) && known.failure.is_needed(trait);
       };
       const bool same_values = (both_need(Trait::logit_values) || both_need(Trait::value_values)) &&
-                               !differ_in_cause(found, known);
+                               !differ_in_cause(found.symptom, known.symptom);
       return found.is_of_values() && known.is_of_values() && found.symptom.pass == known.symptom.pass &&
              (same_needs || (same_values && !found.failure.stands_out));
     },
@@ -82,6 +80,11 @@ constexpr Rule kRules[] = {
     [](const Side& found, const Side& known) {
       return found.failure.blamed() == Trait::far_offset && known.failure.blamed() == Trait::far_offset &&
              found.symptom.pass == known.symptom.pass && !known.finding.loud && shares_culprits(found, known);
+    },
+    // A mask that is read inverted hides whole rows too.
+    [](const Side& found, const Side& known) {
+      return known.symptom.cause == Cause::inverted_mask && found.is_of_values() &&
+             found.failure.trial.problem().bias == DType::boolean;
     },
     // A slight error in every case comes near to fitting a shortcut in its mildest ones.
     [](const Side& found, const Side& known) {

@@ -55,7 +55,7 @@ void name(Finding& finding, const Failure& failure, const Trigger& trigger) {
   if (trigger.blamed) {
     name_by_trait(finding, *trigger.blamed, failure.observation.fatal);
   } else if (finding.fit) {
-    return;
+    if (kind_of(*finding.fit) != CauseKind::pattern) return;
   } else if (symptom.code == Code::mismatch && symptom.pass == Pass::backward &&
              failure.is_needed(Trait::dropout)) {
     finding.code = Code::bad_dropout;

@@ -122,6 +122,7 @@ class Shrinker {
   }
 
   bool reduce(Dimension dimension) {
+    if (dimension == head_dim && failure_.is_needed(Trait::head_size)) return false;
     const int64_t size = size_along(problem(), dimension);
     return std::ranges::any_of(smaller_sizes(dimension, size), [&](int64_t candidate) {
       // Steps of one would take long from a large size, and gain little.

@@ -231,7 +231,7 @@ constexpr TraitRule kRules[] = {
      ATTN_TRAIT(t.grad_mode != GradMode::enabled, t.grad_mode = GradMode::enabled)},
     {Trait::frozen_inputs, "frozen-inputs", problem, ordinary, ATTN_TRAIT(!t.frozen.empty(), t.frozen.clear())},
     {Trait::backward, "backward", problem, ordinary,
-     ATTN_TRAIT(p.backward, (p.backward = t.interleaved = false, t.frozen.clear()))},
+     ATTN_TRAIT(p.backward, (p.backward = t.interleaved = t.gradients_only = false, t.frozen.clear()))},
 
     {Trait::dropout, "dropout", problem, ordinary, ATTN_TRAIT(p.dropout > 0, p.dropout = 0)},
     {Trait::empty, "empty", problem, edge, ATTN_TRAIT(is_empty(p), fill_empty(p))},

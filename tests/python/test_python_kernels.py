@@ -29,7 +29,7 @@ def test_structs_and_bits_match_the_header():
     ]
     facts += [f"ATTN_{bit.name} == {bit.value}" for bit in Feature]
     facts += [f"ATTN_NEEDS_{bit.name} == {bit.value}" for bit in Needs]
-    names = "INVALID_OUTPUT RAISED OK_REUSED NEEDS_RESTART NO_GRAD INFERENCE".split()
+    names = "INVALID_OUTPUT RAISED OK_REUSED NEEDS_RESTART NO_BACKWARD NO_GRAD INFERENCE".split()
     facts += [f"ATTN_{name} == {getattr(_abi, name)}" for name in names]
     source = '#include "attn_check.h"\n' + "".join(f'_Static_assert({fact}, "{fact}");\n' for fact in facts)
     command = [os.environ.get("CC", "cc"), "-fsyntax-only", "-I", FOLDER / "torch", "-xc", "-"]

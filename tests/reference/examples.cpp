@@ -166,9 +166,8 @@ Example random_example(uint64_t seed) {
   example.model.replay = dice.one_in(4);
   if (dice.one_in(12)) example.model.score = 0x1p-11;
   if (dice.one_in(8)) example.departure.diagonal_shift = dice.below(41) - 20;
-  example.departure.kv_head_modulo = dice.one_in(8);
-  if (dice.one_in(10))
-    example.departure = {0, false, 0, 1 + dice.below(40), 2, 3 + dice.below(70), dice.one_in(2)};
+  example.problem.kv_head_modulo = dice.one_in(8);
+  if (dice.one_in(10)) example.departure = {0, 0, 1 + dice.below(40), 2, 3 + dice.below(70), dice.one_in(2)};
   return example;
 }
 

@@ -72,7 +72,7 @@ class Plain {
     }
     for (int64_t n = 0; n < problem_.group_size(); ++n) {
       const int64_t head =
-          fault_.kv_head_modulo ? kv_head_ + n * problem_.kv_heads : kv_head_ * problem_.group_size() + n;
+          problem_.kv_head_modulo ? kv_head_ + n * problem_.kv_heads : kv_head_ * problem_.group_size() + n;
       for (int64_t i = 0; i < sequence_.q_len; ++i) attend(head, i);
     }
     for (const Key& key : keys_) {

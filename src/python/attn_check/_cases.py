@@ -105,6 +105,8 @@ def _options(problem: dict[str, Any], align_stated: bool, q: Tensor) -> dict[str
         "softcap": problem["softcap"] or None,
         "dropout_p": problem["dropout"] or None,
         "lse_base": 2 if problem["lse_base_2"] else None,
+        "kv_head_order": "modulo" if problem["kv_head_modulo"] else None,
+        "mask_inverted": problem["mask_inverted"] or None,
         "precision": problem["dtype"] if widened else None,
     }
     return {name: value for name, value in options.items() if value is not None}

@@ -217,7 +217,7 @@ class Passes:
                 self._deliver(call, output, tensor)
         if not found and not (call.frozen and self._has_backward_when_thawed(call)):
             raise Outcome(
-                _abi.REFUSED, "no gradient reaches q, k or v" if graph else "the result has no grad_fn"
+                _abi.NO_BACKWARD, "no gradient reaches q, k or v" if graph else "the result has no grad_fn"
             )
         for name in _wanted(call):
             # None stands for zeros, which are right in so small a call.

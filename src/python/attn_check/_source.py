@@ -32,12 +32,9 @@ def source_of(binding: Binding, call: _abi.Call, out_path: str | None, lse_sourc
         lines.append("out.fill_(torch.nan)")
 
     views = binding.views(call)
-    setup = list(binding.target.setup)
     if all(name == source for name, (_, source) in views.items()):
         lines.append(f"result = {binding.expression(call)}")
     else:
-        if call.series:
-            setup.append(_SAME_OBJECT)
         lines += [f"def call({', '.join(views)}):", f"    return {binding.expression(call)}", ""]
         sources = [
             f"same_object({source}, {', '.join(fields)})" if call.series and name != source else source
@@ -54,16 +51,4 @@ def source_of(binding: Binding, call: _abi.Call, out_path: str | None, lse_sourc
     lines.append(f"return {out}, {lse_source}" if lse_source else f"return {out}")
     parameters = ", ".join(field for field in INPUTS if getattr(call, field))
     body = textwrap.indent("\n".join(lines), "    ")
-    return "\n".join(setup) + f"\n\n\ndef attention({parameters}):\n{body}\n"
-
-
-_SAME_OBJECT = """
-shared = {}
-
-
-def same_object(tensor, *parts):
-    \"\"\"The object that these parts gave before, with the contents of `tensor`.\"\"\"
-    old, _ = shared.setdefault(tuple(map(id, parts)), (tensor, parts))
-    if old.data_ptr() != tensor.data_ptr() and not torch.equal(old, tensor):
-        old.detach().copy_(tensor.detach())
-    return old"""
+    return "\n".join(binding.target.setup) + f"\n\n\ndef attention({parameters}):\n{body}\n"

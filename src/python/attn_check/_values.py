@@ -28,7 +28,9 @@ class Options(TypedDict, total=False):
     window: tuple[int, int] | None
     softcap: float | None
     dropout_p: float | None
+    kv_head_order: Literal["grouped", "modulo"] | None
     bias: Tensor | None
+    mask_inverted: bool | None
     alibi_slopes: Tensor | None
     sinks: Tensor | None
     cu_seqlens_q: Tensor | None
