@@ -59,6 +59,10 @@ void Finding::name_cause(Cause fitted, std::string text) {
   key = kAnyTensor + std::string(name_of(fitted));
 }
 
+void Finding::advise(const std::string& flags) {
+  if (!flags.empty()) cause += "; if that is meant, pass " + flags;
+}
+
 std::string Finding::id() const {
   uint64_t hash = 0;
   const std::string subject = key.starts_with(kAnyTensor) ? "" : tensor;

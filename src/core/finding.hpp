@@ -136,6 +136,8 @@ struct Finding {
   bool is_error() const { return attn::is_error(code) && !lenient; }
   /// One cause is one finding, in whichever tensor it shows.
   void name_cause(Cause fitted, std::string text);
+  /// Adds to the cause the flags with which the result would pass, if there are any.
+  void advise(const std::string& flags);
   /// The same from run to run: made of code, tensor and key.
   std::string id() const;
 };

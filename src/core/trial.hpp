@@ -99,6 +99,7 @@ struct Trial {
 
   /// Those that the kernel is known to take. An error that they can make on this case is only a warning.
   std::vector<Cause> shortcuts;
+  double effort = 1;  ///< Scales the work that goes into naming the cause of a wrong result.
 
   bool operator==(const Trial&) const = default;
   Problem& problem() { return subject.problem; }

@@ -35,6 +35,9 @@ class Search {
     for (const Role role : std::vector(excuse_.left)) {
       if (is_left(role)) try_on(role, roundings);
       if (is_left(role) && is_gradient(role)) try_on(role, in_one_pass(roundings));
+      // A gross fault in out is all that will be reported, and the gradients cost far more to refit.
+      if (role == Role::out && is_left(role) && comparisons_[role]->worst.ratio > threshold::kFarLarger)
+        break;
     }
     return std::move(excuse_);
   }
@@ -81,7 +84,8 @@ class Search {
     if (c.worst.ratio > 1 || c.lost_nans > 0) return false;
     if (c.typical.ratio <= 1) return true;
     if (strictly) return false;
-    const bool by_chance = c.typical.ratio < 1.25 && c.typical.count <= 4;
+    const bool by_chance =
+        c.typical.ratio < threshold::kMarginalError && c.typical.count <= threshold::kMarginalElements;
     return inputs_ == Inputs::any || by_chance ||
            (c.typical.ratio <= threshold::kRoughModel && is_diffuse(c));
   }

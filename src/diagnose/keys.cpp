@@ -259,7 +259,8 @@ void try_lost_keys(Refit& refit) {
   double least = given;
   for (const auto& proposal : proposals) least = std::min(least, proposal.first);
   for (const auto& [squares, keys] : proposals) {
-    if (squares > 4 * least) continue;
+    // A row without any key is just zero.
+    if (squares > 4 * least || keys.size() == sequence.kv_len) continue;
     try_losing(refit, keys.size() == 1 ? Cause::lost_key : Cause::skipped_tile, keys, false);
     if (keys.size() == 1 && keys.begin == diagonal) try_losing(refit, Cause::lost_diagonal, {0, 1}, true);
   }

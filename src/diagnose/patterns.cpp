@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <map>
+#include <numeric>
 
 #include "core/text.hpp"
 #include "diagnose/causes.hpp"
@@ -292,6 +293,19 @@ class Sheet {
         if (tried > 0) moves.push_back({to, (to + tried) % (edge * edge)});
       }
       if (!fits || moves.empty()) continue;
+      std::vector<int64_t> sources(edge * edge);
+      std::iota(sources.begin(), sources.end(), 0);
+      for (const auto& [to, from] : moves) sources[to] = from;
+      const auto predicted = [&](size_t i, int64_t column) {
+        const int64_t row = wrong_[i] % rows();
+        const int64_t from = sources[row % edge * edge + column % edge];
+        const int64_t down = from / edge - row % edge;
+        const int64_t across = from % edge - column % edge;
+        // What comes from beyond the last row or column may be anything.
+        if (row + down >= rows() || column + across >= columns()) return actual(wrong_[i], column);
+        return expected_[(wrong_[i] + down) * columns() + column + across];
+      };
+      if (!explains(predicted)) continue;
       const auto place = [edge](int64_t at) {
         return fmt::format("row {}, column {}", at / edge, at % edge);
       };

@@ -165,7 +165,9 @@ bool Refit::beyond_worst() const {
 
 bool Refit::may_be_rounding() const { return keys_repeat_ && !beyond_worst() && !given_.model.replay; }
 
-bool Refit::open() const { return focus_ && answer_fit_ != Fit::typical && *given_.work < work_limit_; }
+bool Refit::open() const {
+  return focus_ && answer_fit_ != Fit::typical && (!is_limited_ || *given_.work < work_limit_);
+}
 
 double Refit::screen(const Reading& reading) const {
   // The true reading of a wrong gradient makes out no worse, and out is far cheaper to try.
@@ -215,7 +217,8 @@ void Refit::settle() {
     }
     judge(*best);
     waiting_.erase(best);
-    if (!open()) break;
+    if (*given_.work >= work_limit_)
+      std::erase_if(waiting_, [](const Candidate& other) { return !is_shortcut(other.cause.cause); });
   }
   waiting_.clear();
 }

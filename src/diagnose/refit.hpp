@@ -48,7 +48,8 @@ class Refit {
   /// It closes once its readings have done so much Reading::work.
   Refit(Reading given, double work, Inputs inputs);
 
-  void lift_work_limit() { work_limit_ = std::numeric_limits<double>::infinity(); }
+  /// From now on it stays open for shortcuts, whatever the work.
+  void lift_work_limit() { is_limited_ = false; }
 
   const Reading& given() const { return given_; }
   const Problem& problem() const { return given_.problem; }
@@ -101,6 +102,7 @@ class Refit {
 
   Reading given_;
   double work_limit_;
+  bool is_limited_ = true;
   Inputs inputs_;
   Comparisons comparisons_;
   std::optional<Excerpt> focus_, forward_;

@@ -118,7 +118,8 @@ class Bases {
 
   void make_simple(Problem& p) const { p.causal = space_.always_causal, p.kv_heads = p.heads; }
   static void thin(Problem& p) {
-    p.batch = 1, p.heads = 2, p.kv_heads = 2 / std::min<int64_t>(p.group_size(), 2);
+    p.kv_heads = p.group_size() > 1 ? 1 : 2;
+    p.batch = 1, p.heads = 2;
   }
   DType next_dtype() { return space_.dtypes[++turn_ % space_.dtypes.size()]; }
 

@@ -5,6 +5,7 @@
 
 #include "core/thresholds.hpp"
 #include "judge/lse.hpp"
+#include "judge/merges.hpp"
 #include "stage/inputs.hpp"
 
 namespace attn {
@@ -139,6 +140,8 @@ Assessment Assessor::assess(const Problem& problem, const Tensors& tensors, cons
       const TensorView& actual = fetched.tensors[role];
       if (!actual || (options.nan && role != Role::out)) continue;
       Comparison comparison = device_.compare(actual, reference.expected[role], largest_finite(actual.dtype));
+      if (role == Role::out && !options.nan)
+        allow_for_merges(device_, part.problem, fetched.tensors, model, comparison);
       totals[role].add(role, comparison);
       const Grade grade =
           options.nan ? grade_with_nan(comparison, problem, actual.size, *options.nan) : grade_of(comparison);

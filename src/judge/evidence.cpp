@@ -97,13 +97,31 @@ std::optional<Assessment> beyond_shortcuts(Device& device, const Assessment& ass
   return std::nullopt;
 }
 
+const char* describe_shortcut(Cause shortcut) {
+  switch (shortcut) {
+    case Cause::scale_rounded:
+      return "the scale is rounded to 16 bits";
+    case Cause::scaled_in_16_bits:
+      return "Q or K times the scale is rounded to 16 bits before the product";
+    case Cause::tf32:
+      return "fp32 operands are rounded to TF32";
+    case Cause::inputs_in_16_bits:
+      return "fp32 operands are rounded to 16 bits";
+    case Cause::truncation:
+      return "results are rounded toward zero, not to nearest";
+    case Cause::scores_in_16_bits:
+      return "the scores are rounded to 16 bits before the softmax";
+    case Cause::dp_in_16_bits:
+      return "dP = dO V' is rounded to 16 bits";
+    default:
+      return "sums are kept in 16 bits, not fp32";
+  }
+}
+
 void name_cause(const Diagnosis& diagnosis, Observation& observation) {
   Finding& finding = observation.finding.value();
   finding.name_cause(diagnosis.cause, diagnosis.text);
   observation.flags = diagnosis.flags;
-  if (!diagnosis.flags.empty()) {
-    finding.cause += fmt::format("; if that is meant, pass {}", diagnosis.flags);
-  }
   if (is_shortcut(diagnosis.cause)) {
     finding.code = Code::low_precision;
     finding.message = fmt::format("{} is less precise than its dtype allows", finding.tensor);
@@ -196,36 +214,28 @@ std::optional<Finding> find_shrinkage(Device& device, const Assessment& assessme
       .message = fmt::format("out is too small by {:.2g}% on average", -100 * assessment.out_gain),
       .tensor = "out",
       .pass = Pass::forward};
-  finding.name_cause(Cause::truncation, "results are rounded toward zero, not to nearest");
+  finding.name_cause(Cause::truncation, describe_shortcut(Cause::truncation));
   return finding;
 }
 
 void advise_from_bshd(Observation& observation) {
-  constexpr std::string_view kAdvice = "--layout bshd";
   if (!observation.finding || observation.finding->fit != Cause::swapped_layout) return;
-  for (std::string* text : {&observation.flags, &observation.finding->cause}) {
-    if (const size_t at = text->find(kAdvice); at != std::string::npos)
-      text->replace(at, kAdvice.size(), "--layout bhsd");
-  }
+  constexpr std::string_view kLayout = "bshd";
+  observation.flags.replace(observation.flags.find(kLayout), kLayout.size(), "bhsd");
 }
 
 void explain(Device& device, const Assessment& assessment, const Problem& problem, const Tensors& tensors,
-             bool on_device, Observation& observation, const std::vector<Cause>& shortcuts) {
+             bool on_device, Observation& observation, const std::vector<Cause>& shortcuts, double effort) {
   Finding& finding = observation.finding.emplace(finding_for(assessment, problem));
   if (assessment.sees_no_key) finding.name_cause(Cause::no_key, finding.cause);
   if (assessment.grade > Grade::beyond_worst) return;
   const std::optional<Assessment> wrong =
       shortcuts.empty() ? assessment : beyond_shortcuts(device, assessment, tensors, on_device, shortcuts);
-  if (!wrong) {
-    return name_cause(
-        {shortcuts[0],
-         fmt::format("the kernel takes the shortcut {}, which can make this error", name_of(shortcuts[0]))},
-        observation);
-  }
+  if (!wrong) return name_cause({shortcuts[0], describe_shortcut(shortcuts[0])}, observation);
   finding = finding_for(*wrong, problem);
   const Fetched part = fetch(device, wrong->part, tensors, on_device);
   const auto diagnosis = diagnose(device, wrong->part.problem, part.tensors,
-                                  {inputs_of(device, *wrong, tensors, on_device), shortcuts});
+                                  {inputs_of(device, *wrong, tensors, on_device), shortcuts, effort});
   // Where in a result a pattern lies cannot be told from a part of it.
   const bool is_local = diagnosis && kind_of(diagnosis->cause) == CauseKind::pattern &&
                         diagnosis->cause != Cause::constant_factor;

@@ -15,7 +15,8 @@ Finding finding_for(const Assessment& assessment, const Problem& problem);
 /// Sets the observation's finding, with a cause if one fits. A shortcut makes it a warning: one that the
 /// diagnosis finds, or those that the kernel is known to take, if they can make every error of this case.
 void explain(Device& device, const Assessment& assessment, const Problem& problem, const Tensors& tensors,
-             bool on_device, Observation& observation, const std::vector<Cause>& shortcuts = {});
+             bool on_device, Observation& observation, const std::vector<Cause>& shortcuts = {},
+             double effort = 1);
 
 /// A warning if out is within its allowance, yet too small on average, as truncation makes it.
 std::optional<Finding> find_shrinkage(Device& device, const Assessment& assessment, const Problem& problem,

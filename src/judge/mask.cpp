@@ -137,6 +137,8 @@ void drop_faint_weights(Weights& weights) {
 }
 
 bool mask_reproduces(Device& device, Problem problem, Tensors tensors, const Weights& weights) {
+  // A result of zeros says nothing of a mask.
+  if (std::ranges::count(weights.values, 0.0F) == std::ssize(weights.values)) return false;
   const std::vector<int64_t> read = misread_kv_heads(problem, weights);
   const std::optional<Tensor> bias = state_as_bias(device, problem, tensors, weights);
   if (!bias) return false;

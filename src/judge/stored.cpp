@@ -237,6 +237,7 @@ void judge_results(Device& device, SavedCase& saved, const StoredOptions& option
   }
   if (saved.layout == Layout::bshd) advise_from_bshd(observation);
   Finding& finding = observation.finding.value();
+  finding.advise(observation.flags);
   if (may_be_rounding && !observation.diagnosed()) {
     finding.code = Code::suspect;
     finding.message =

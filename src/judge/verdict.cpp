@@ -41,7 +41,7 @@ void Instrument::judge(const Trial& trial, const Assessment& assessment, Observa
     // Independent inputs need no replay, unless the excess is slight enough to be chance.
     if (assessment.marginal() || !looks_independent(device_, assessment, tensors, true)) {
       if (const auto replayed = replay(trial, observation); replayed && replayed->grade != Grade::within) {
-        explain(device_, *replayed, problem, tensors, true, observation, trial.shortcuts);
+        explain(device_, *replayed, problem, tensors, true, observation, trial.shortcuts, trial.effort);
         observation.finding.value().notes.push_back(
             {"note", "the figures are from a rerun with V and dO drawn from a normal distribution"});
       }
@@ -61,7 +61,7 @@ void Instrument::judge(const Trial& trial, const Assessment& assessment, Observa
                               finding.tensor, describe(assessment.index()), counted(hits.count, "element"))}};
     return;
   }
-  explain(device_, assessment, problem, tensors, true, observation, trial.shortcuts);
+  explain(device_, assessment, problem, tensors, true, observation, trial.shortcuts, trial.effort);
   const bool is_stale =
       !observation.diagnosed() && std::ranges::any_of(earlier_hashes_, [&](const auto& hashes) {
         return hashes[assessment.role] != 0 && hashes[assessment.role] == observation.hashes[assessment.role];

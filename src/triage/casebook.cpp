@@ -10,6 +10,10 @@
 namespace attn {
 namespace {
 
+/// A known fault may strike hundreds of trials, and a new one gets smaller as it is studied.
+constexpr double kEffortOnSight = 0.005;
+constexpr double kEffortInStudy = 0.1;
+
 uint32_t bit_of(DType dtype) { return 1U << static_cast<int>(dtype); }
 
 /// What must go from a trial for the known fault to go from it.
@@ -73,6 +77,11 @@ bool is_flaky(const Failure& failure, const Plain& plain) {
 }  // namespace
 
 Observation Casebook::examine(Trial& trial) {
+  const auto spoils_values = [](const Entry& entry) {
+    return entry.failure.observation.failed() && entry.failure.symptom().manner == Manner::values;
+  };
+  if (lab_.simplifies())
+    trial.effort = std::ranges::any_of(entries_, spoils_values) ? kEffortOnSight : kEffortInStudy;
   Observation observation = lab_.examine(trial);
   const bool hangs = observation.finding && observation.finding->code == Code::hang;
   if (hangs && doom_of(trial, false) == nullptr) observation = confirm_hang(lab_, trial, observation);
@@ -105,6 +114,7 @@ Casebook::Entry* Casebook::consider(const Trial& trial, const Observation& obser
       ++known->occurrences;
       return nullptr;
     }
+    failure.trial.effort = std::max(failure.trial.effort, kEffortInStudy);
     study(failure, std::move(history));
   } catch (const Inconclusive&) {
     add({{.trial = trial, .observation = observation, .settled = true}, number});
@@ -115,6 +125,12 @@ Casebook::Entry* Casebook::consider(const Trial& trial, const Observation& obser
 
 /// May leave the sighting with a trial in which no known fault shows.
 Casebook::Entry* Casebook::attribute(Failure& sighting) {
+  // A result that is wrong anyway need not carry a NaN either.
+  if (sighting.symptom().code == Code::nan_swallowed && lab_.simplifies()) {
+    Trial finite = without(sighting.trial, Trait::nan_input, {});
+    const Observation observation = lab_.examine_changed(finite);
+    if (observation.failed()) sighting = {.trial = finite, .observation = observation};
+  }
   for (Entry& entry : entries_) {
     if (explains(entry.failure, sighting)) return &entry;
   }
@@ -148,7 +164,9 @@ bool Casebook::explains(Failure& known, Failure& sighting) {
   if (!known.blamed() && now.cause && now.cause == before.cause && reach == Reach::ordinary) return true;
   if (!has_all(sighting.trial, trigger, plain) || reach_of(trigger, sighting.trial, plain) < reach)
     return false;
-  if (!known.blamed() && differ_in_cause(before, now) && trigger.empty()) return false;
+  // One fault that strikes every call leaves other patterns in other shapes.
+  const bool are_patterns = before.has_pattern() && now.has_pattern();
+  if (!known.blamed() && differ_in_cause(before, now) && trigger.empty() && !are_patterns) return false;
 
   if (!trigger.empty()) {
     Trial rest = without_trigger(known, sighting.trial, plain);
@@ -208,17 +226,14 @@ bool Casebook::follows_from_forward(const Failure& known, const Failure& sightin
   if (is_lopsided(now)) return false;
   // A wrong output does all sorts of things to the gradients, so only a cause that tells of the mathematics
   // counts.
-  const bool has_own_cause =
-      now.cause && now.cause != before.cause && kind_of(*now.cause) != CauseKind::pattern;
+  const bool has_own_cause = now.cause && now.cause != before.cause && !now.has_pattern();
   if (has_own_cause && before.cause) return false;
-  // In the sharpest dtype, and with its mask read out, the same call shows whether its forward pass is at
-  // fault.
-  for (const DType dtype : {DType::f32, DType::f16, sighting.trial.problem().dtype}) {
+  // With its mask read out, or in a sharper dtype, the same call shows whether its forward pass is at fault.
+  for (const DType dtype : {sighting.trial.problem().dtype, DType::f16, DType::f32}) {
     Trial forward = without(without(sighting.trial, Trait::backward, {}), Trait::dtype, {.dtype = dtype});
     forward.mask_reading = before.code == Code::wrong_mask ? MaskReading::always : MaskReading::never;
     const Observation observation = lab_.examine_changed(forward);
-    if (observation.outcome == Outcome::called)
-      return observation.failed() && !is_far_larger(now, symptom_of(observation));
+    if (observation.failed()) return !is_far_larger(now, symptom_of(observation));
   }
   return false;
 }

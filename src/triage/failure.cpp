@@ -41,7 +41,7 @@ Symptom symptom_of(const Observation& observation) {
 
 bool look_alike(const Symptom& a, const Symptom& b) {
   // A slight fault of the forward pass can show in a gradient first.
-  const bool one_cause = a.cause && a.cause == b.cause && kind_of(*a.cause) != CauseKind::pattern;
+  const bool one_cause = a.cause && a.cause == b.cause && !a.has_pattern();
   if (a.manner != b.manner || (a.pass != b.pass && !one_cause)) return false;
   if (a.manner != Manner::other) return true;
   const bool one_per_tensor = a.code == Code::out_of_bounds || a.code == Code::input_modified;

@@ -24,6 +24,7 @@ struct Symptom {
   PerRole<double> excess;  ///< Each result's largest error over its typical allowance.
   std::string detail;      ///< Tells symptoms of one code apart. It is only ever compared.
 
+  bool has_pattern() const { return cause && kind_of(*cause) == CauseKind::pattern; }
   /// An infinite LSE only says that a row was given no weight.
   bool has_nan() const { return code == Code::non_finite_output && tensor != Role::lse; }
 };

@@ -56,6 +56,11 @@ constexpr Rule kRules[] = {
       return found.is_of_values() && known.is_of_values() && found.symptom.pass == known.symptom.pass &&
              (same_needs || (same_values && !found.failure.stands_out));
     },
+    // One misfit of sizes raises in whichever operation meets it first.
+    [](const Side& found, const Side& known) {
+      return found.symptom.code == Code::exception && known.symptom.code == Code::exception &&
+             found.symptom.pass == known.symptom.pass && found.needs == known.needs;
+    },
     // Running past the end of each slice is the same fault as running past the end of the last.
     [](const Side& found, const Side& known) {
       return found.failure.blamed() == Trait::unmapped_gaps && known.finding.code == Code::out_of_bounds &&
@@ -86,9 +91,14 @@ constexpr Rule kRules[] = {
       return known.symptom.cause == Cause::inverted_mask && found.is_of_values() &&
              found.failure.trial.problem().bias == DType::boolean;
     },
-    // A slight error in every case comes near to fitting a shortcut in its mildest ones.
+    // A fault comes near to fitting a shortcut in the mildest cases that it strikes.
     [](const Side& found, const Side& known) {
-      return found.symptom.code == Code::low_precision && known.symptom.cause == Cause::wrong_scale;
+      const bool strikes = known.is_finite() && known.finding.is_error() &&
+                           known.symptom.pass <= found.symptom.pass &&
+                           std::ranges::includes(found.needs, known.needs);
+      return found.symptom.code == Code::low_precision &&
+             (known.symptom.cause == Cause::wrong_scale ||
+              (strikes && found.symptom.cause == Cause::sums_in_16_bits));
     },
 };
 

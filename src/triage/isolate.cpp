@@ -34,6 +34,11 @@ class Isolator {
         try_without(rule_of(trait));
       }
     }
+    // Behind a whole tile of columns, a tail shows where it begins.
+    const int64_t size = failure_.trial.problem().head_dim;
+    if (failure_.is_needed(Trait::head_size) && size < plain_.head_dim &&
+        failure_.symptom().cause == Cause::zeroed_columns)
+      lab_.attempt(failure_, resized(failure_.trial, Dimension::head_dim, size + plain_.head_dim));
     std::erase_if(failure_.needs, [&](Trait trait) { return !has(trait); });
     std::erase_if(failure_.irrelevant, [&](Trait trait) { return has(trait); });
     std::ranges::sort(failure_.needs);

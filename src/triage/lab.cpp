@@ -54,6 +54,7 @@ Observation Lab::examine(Trial& trial) {
 Observation Lab::examine_changed(Trial& trial) {
   if (!admits(trial)) return {.outcome = Outcome::skipped};
   if (has_history(trial)) runner_.restart();
+  trial.sampled = trial.sampled && bytes_of(trial) > 1 << 20;
   return examine(trial);
 }
 

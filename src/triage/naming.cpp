@@ -38,7 +38,7 @@ void name_by_trait(Finding& finding, const Need& blamed, bool fatal) {
     finding.index.reset();
   }
   // What an earlier call left behind is a cause of its own. Any other reading fits by the way.
-  if (finding.code != Code::history_dependent) finding.cause.clear();
+  if (finding.fit != Cause::earlier_result) finding.cause.clear();
   finding.fit.reset();
   finding.mask.reset();
 }
@@ -72,6 +72,16 @@ void name(Finding& finding, const Failure& failure, const Trigger& trigger) {
   if (symptom.pass == Pass::backward) finding.key += ", backward";
 }
 
+/// A convention holds in every call that has its option.
+bool may_be_meant(const Failure& failure) {
+  constexpr std::array kOptions{
+      Trait::backward,         Trait::paged,         Trait::ragged,       Trait::bias,
+      Trait::masked_positions, Trait::stated_scale,  Trait::alibi,        Trait::window,
+      Trait::causal,           Trait::grouped_heads, Trait::more_queries, Trait::uneven_lengths};
+  return std::ranges::all_of(failure.needs,
+                             [&](Trait trait) { return std::ranges::count(kOptions, trait) > 0; });
+}
+
 void rank(Finding& finding, const Failure& failure, const Plain& plain) {
   const Code seen = failure.observation.finding->code;
   const bool fails_cleanly = seen == Code::launch_failed || seen == Code::exception;
@@ -95,6 +105,7 @@ Finding conclude(const Failure& failure, const Plain& plain) {
   }
   const Trigger trigger = trigger_of(failure, plain);
   name(finding, failure, trigger);
+  if (may_be_meant(failure)) finding.advise(failure.observation.flags);
   if (failure.nan_only) finding.code = Code::masked_nan;
   rank(finding, failure, plain);
   const Trial& measured = failure.measured_on ? *failure.measured_on : failure.trial;

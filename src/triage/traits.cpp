@@ -304,8 +304,12 @@ bool has_all(const Trial& trial, std::span<const Trait> traits, const Plain& pla
 }
 
 Trial without(Trial trial, Trait trait, const Plain& plain) {
+  constexpr double kCheap = 3e8;
   const TraitRule& rule = rule_of(trait);
+  const Trial given = trial;
   for (const Role role : holders_of(trait, trial, plain)) rule.drop(trial, role, plain);
+  if (rule.kind == size && work_of(trial.problem()) > std::max(kCheap, 8 * work_of(given.problem())))
+    return given;
   for (Trial& earlier : trial.earlier) {
     if (!rule.is_of_call()) earlier = without(earlier, trait, plain);
   }
