@@ -11,6 +11,14 @@ std::vector<Trial> derive(const Trial& base, const Scope& scope, Random& random)
   small.placements = {};
   const std::vector<Role> roles = placed_roles(small.problem(), scope.abilities);
   Variations variations(small);
+  // In decoding, the cache is what grows large. With one key past a tile, an offset that wraps lands on the
+  // first rows, and gives a wrong result where otherwise a fault would hide it.
+  const bool decodes = small.problem().q_len == 1 && !small.problem().ragged() && !scope.keeps_shape;
+  for (const Role role : decodes ? std::vector{Role::k, Role::v} : std::vector<Role>{}) {
+    Trial& trial = variations.add();
+    trial.problem().kv_len = std::min(small.problem().kv_len, length_from(65, scope.abilities));
+    trial.placements[role] = {.far_axis = kRow, .far_reach = int64_t{1} << 32};
+  }
   // Q, K and V at once, as in a packed buffer, come first. Rows cost many pages, so they take turns.
   for (const int axis : {kBatch, kRow, kHead}) {
     if (axis == kRow && scope.gpu && scope.turn % 4 != 1) continue;

@@ -17,9 +17,10 @@ class Sizes {
   }
 
   void add_heads() {
-    add({1, 32, 4, 65, 65});
     add({1, 128, 8, 17, 65}, {.causal = true});
     add({1, 64, 1, 33, 33}, {.causal = true});
+    if (scope_.keeps_shape) return;
+    add({1, 32, 4, 65, 65});
     add({1, 128, 128, 17, 17});
     add({scope_.gpu ? 72 : 2, 32, 8, 1, scope_.gpu ? 8193 : 2049}, {.forward_only = true});
     if (scope_.gpu) add({2, 32, 8, 2048, 2048}, {.causal = true});
@@ -27,19 +28,19 @@ class Sizes {
 
   void add_batches() {
     add({67, 2, 2, 33, 33}, {.causal = true});
-    add({258, 1, 1, 17, 17});
+    if (!scope_.keeps_shape) add({258, 1, 1, 17, 17});
   }
 
   void add_lengths() {
     const int64_t most_keys = (scope_.gpu ? 131072 : 32768) + 65;
     add({1, 1, 1, 2177, 2177}, {.causal = true});
-    if (uneven()) {
+    if (uneven()) add({1, 1, 1, 17, most_keys});
+    if (uneven() && !scope_.keeps_shape) {
       add({1, 1, 1, 32833, 65});
-      add({1, 1, 1, 17, most_keys});
       add({1, 2, 1, 1, most_keys}, {.forward_only = true});
       add({1, 1, 1, top_left() ? 32833 : 17, top_left() ? 65 : most_keys}, {.causal = true});
     }
-    if (scope_.gpu) add({1, 1, 1, 8257, 8257}, {.causal = true});
+    if (scope_.gpu && !scope_.keeps_shape) add({1, 1, 1, 8257, 8257}, {.causal = true});
     // A plain kernel holds all the scores, for which a CPU has neither the time nor the memory.
     const int64_t side = scope_.gpu ? 32833 : (uneven() ? 4161 : 8257);
     add({1, 1, 1, side, side}, {.causal = true, .forward_only = true});

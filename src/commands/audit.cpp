@@ -103,8 +103,8 @@ class Audit {
       return observation;
     };
     space_ = survey(runner, options_.pins, *plain, call, report_);
-    investigator_.lab().set_plain(
-        {plain->dtype, plain->head_dim, space_.abilities.requires_that(ATTN_NEEDS_SAME_LENGTH)});
+    investigator_.lab().set_plain({plain->dtype, plain->head_dim,
+                                   space_.abilities.requires_that(ATTN_NEEDS_SAME_LENGTH), space_.compiles});
     const std::vector<PlannedCase> plan = make_plan(space_, options_.probes, options_.seed);
     report_.coverage.planned_cases = std::ssize(plan);
     for (const PlannedCase& planned : plan) {

@@ -265,7 +265,7 @@ class Sheet {
 
   /// Whether place `to` of every tile holds the right value of its place `from`, in enough tiles to tell.
   bool is_moved_in_tiles(int64_t edge, int64_t to, int64_t from) const {
-    int64_t seen = 0;
+    int64_t mended = 0;
     for (int64_t head = 0; head < size_[kBatch] * size_[kHead]; ++head) {
       for (int64_t row = 0; row + std::max(to, from) / edge < rows(); row += edge) {
         for (int64_t column = 0; column + std::max(to % edge, from % edge) < columns(); column += edge) {
@@ -273,11 +273,11 @@ class Sheet {
             return (head * rows() + row + place / edge) * columns() + column + place % edge;
           };
           if (!is_like(at(to), at(from))) return false;
-          ++seen;
+          mended += is_like(at(to), at(to)) ? 0 : 1;
         }
       }
     }
-    return to == from || seen >= 8;
+    return to == from || mended >= 4;
   }
 
   /// One permutation within every square tile, as when a fragment's layout is misread.

@@ -17,7 +17,7 @@ class Bases {
  public:
   explicit Bases(const Space& space) : space_(space), abilities_(space.abilities) {}
 
-  /// The usual problem, an unlike one, and one for each way to pack sequences.
+  /// The usual problem, an unlike one, one for each way to pack sequences, and a few that take other paths.
   std::vector<Problem> for_probes() {
     add([](Problem&) {});
     add([&](Problem& p) {
@@ -34,6 +34,14 @@ class Bases {
       if (!space_.head_dims.empty()) p.head_dim = p.v_dim = std::ranges::min(space_.head_dims, {}, oddness);
     });
     add_packings();
+    // Kernels have other code for decoding, and for wide heads.
+    add([&](Problem& p) { make_simple(p), set_lengths(p, 1, 257), p.heads = p.kv_heads = 2; });
+    add([&](Problem& p) {
+      thin(p), set_lengths(p, 65, 65);
+      p.dtype = space_.dtypes[std::min<size_t>(1, space_.dtypes.size() - 1)];
+      const auto distance = [](int64_t size) { return std::abs(size - 192); };
+      if (!space_.head_dims.empty()) p.head_dim = p.v_dim = std::ranges::min(space_.head_dims, {}, distance);
+    });
     return std::exchange(problems_, {});
   }
 

@@ -165,7 +165,8 @@ std::string flag_against(Trait trait, const Trigger& trigger) {
 std::string flag_against(const Bound& bound) {
   if (bound.kind == Bound::Kind::no_multiple_of) return fmt::format("--requires multiple={}", bound.value);
   // No author means to support only the smallest sizes.
-  if (bound.kind != Bound::Kind::above || bound.value < 4) return {};
+  const bool is_length = bound.dimension > Dimension::group;
+  if (bound.kind != Bound::Kind::above || bound.value < (is_length ? 255 : 4)) return {};
   switch (bound.dimension) {
     case Dimension::batch:
       return fmt::format("--requires max-batch={}", bound.value);

@@ -454,6 +454,14 @@ def check_shapes(case: Case, results: Tensors) -> None:
 
 def check_values(case: Case, results: Tensors) -> None:
     check_shapes(case, results)
+    for name in (name for name in "qkv" if "d" + name in results and "cu_seqlens_q" in case.inputs):
+        gradient = results["d" + name]
+        report(
+            f"d{name} in rows of no sequence",
+            unused(case.inputs, name) & (gradient != 0),
+            gradient,
+            gradient.new_zeros(gradient.shape),
+        )
     for where, actual, exact, allowance in comparisons(case, results):
         report(where, exact.isfinite() & ~((actual - exact).abs() <= allowance), actual, exact)
 

@@ -142,9 +142,11 @@ Casebook::Entry* Casebook::attribute(Failure& sighting) {
     return entry.failure.symptom().code == Code::unwritten_output;
   };
   Trial poisoned = with_all_poison(sighting.trial, lab_.runner());
-  if (sighting.symptom().manner != Manner::values || poisoned == sighting.trial ||
-      std::ranges::none_of(entries_, is_unwritten))
-    return nullptr;
+  const bool may_be_unwritten =
+      sighting.symptom().code == Code::race ||
+      (sighting.symptom().manner == Manner::values && std::ranges::any_of(entries_, is_unwritten));
+  if (!may_be_unwritten || poisoned == sighting.trial) return nullptr;
+  poisoned.reruns = {};
   const Observation observation = lab_.examine_changed(poisoned);
   if (!observation.finding || observation.finding->code != Code::unwritten_output) return nullptr;
   sighting = {.trial = poisoned, .observation = observation};
@@ -164,9 +166,8 @@ bool Casebook::explains(Failure& known, Failure& sighting) {
   if (!known.blamed() && now.cause && now.cause == before.cause && reach == Reach::ordinary) return true;
   if (!has_all(sighting.trial, trigger, plain) || reach_of(trigger, sighting.trial, plain) < reach)
     return false;
-  // One fault that strikes every call leaves other patterns in other shapes.
-  const bool are_patterns = before.has_pattern() && now.has_pattern();
-  if (!known.blamed() && differ_in_cause(before, now) && trigger.empty() && !are_patterns) return false;
+  // A fault that strikes every call leaves one pattern or another in some shapes.
+  if (!known.blamed() && differ_in_cause(before, now) && trigger.empty() && !now.has_pattern()) return false;
 
   if (!trigger.empty()) {
     Trial rest = without_trigger(known, sighting.trial, plain);
@@ -223,7 +224,9 @@ bool Casebook::follows_from_forward(const Failure& known, const Failure& sightin
   if (before.manner != Manner::values || now.manner != Manner::values || before.pass != Pass::forward ||
       now.pass != Pass::backward || known.blamed() || !conclude(known, lab_.plain()).is_error())
     return false;
-  if (is_lopsided(now)) return false;
+  std::vector<Trait> trigger = trigger_of(known);
+  std::erase(trigger, Trait::dtype);
+  if (is_lopsided(now) || !has_all(sighting.trial, trigger, lab_.plain())) return false;
   // A wrong output does all sorts of things to the gradients, so only a cause that tells of the mathematics
   // counts.
   const bool has_own_cause = now.cause && now.cause != before.cause && !now.has_pattern();
@@ -251,7 +254,7 @@ void Casebook::study(Failure& failure, std::vector<Trial> history) {
       return;
   }
   const Failure confirmed = failure;
-  isolate(lab_, failure);
+  lab_.simplify_soundly(failure, [&] { isolate(lab_, failure); });
   // Its simpler cases may have shown the shortcut that it comes of.
   if (Failure first = confirmed; is_excused(first) || is_excused(failure)) {
     if (!first.observation.failed()) failure = first;
@@ -326,7 +329,7 @@ void Casebook::shrink_each(double seconds, const std::function<void(const Entry&
     for (const Entry& other : entries_) {
       if (&other != &entry && other.failure.observation.failed()) foreign.push_back(other.failure.needs);
     }
-    shrink(lab_, entry.failure, seconds, foreign);
+    lab_.simplify_soundly(entry.failure, [&] { shrink(lab_, entry.failure, seconds, foreign); });
     confirm_cause(lab_, entry.failure);
   }
 }

@@ -111,6 +111,7 @@ bool confirm(Lab& lab, Failure& failure, std::vector<Trial> history, const Failu
   const bool repeats = rerun.failed() && (look_alike(failure.symptom(), symptom_of(rerun)) ||
                                           (of_values && rerun.finding->code == Code::unwritten_output));
   if (repeats) failure.trial = repeated, failure.observation = rerun;
+  if (!repeats) runner.restart();
   if (repeats || (poisoned != plain && lab.attempt(failure, plain, Likeness::loose) == Attempt::holds)) {
     const bool may_vary = !failure.observation.figures.empty() && bytes_of(plain) < int64_t{4} << 30;
     return !(may_vary && shows_race(runner, failure, 8, 1));

@@ -59,6 +59,8 @@ bool is_far_larger(const Symptom& a, const Symptom& b) {
   if (a.has_nan()) return true;
   if (!a.size || !b.size) return false;
   if (a.size->keys > 0 && b.size->keys > 0) return a.size->keys > kFarLarger * b.size->keys;
+  // A mask that is wrong beside a right output has no error to compare.
+  if (b.size->elements == 0) return false;
   // The LSE has a scale of its own.
   if (a.tensor && a.tensor != b.tensor && (a.tensor == Role::lse || b.tensor == Role::lse))
     return b.excess[*a.tensor] > 0 &&

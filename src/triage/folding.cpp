@@ -61,6 +61,12 @@ constexpr Rule kRules[] = {
       return found.symptom.code == Code::exception && known.symptom.code == Code::exception &&
              found.symptom.pass == known.symptom.pass && found.needs == known.needs;
     },
+    // Elements that are never written may pass through further arithmetic, which changes the poison's bits.
+    [](const Side& found, const Side& known) {
+      return found.failure.blamed() == Trait::poisoned_allocations &&
+             known.finding.code == Code::unwritten_output && found.symptom.pass == known.symptom.pass &&
+             std::ranges::includes(found.needs, known.needs);
+    },
     // Running past the end of each slice is the same fault as running past the end of the last.
     [](const Side& found, const Side& known) {
       return found.failure.blamed() == Trait::unmapped_gaps && known.finding.code == Code::out_of_bounds &&

@@ -25,7 +25,11 @@ class Isolator {
     for (const TraitRule& rule : trait_rules()) {
       // A far offset leaves gaps of its own.
       const bool implied = rule.trait == Trait::unmapped_gaps && failure_.is_needed(Trait::far_offset);
-      if (!implied && (rule.kind != Kind::poison || poison_matters)) try_without(rule);
+      // Each shape costs a compilation, and the call says what the fault is.
+      const bool is_dear =
+          plain_.compiles && rule.trait >= Trait::more_queries &&
+          std::ranges::any_of(failure_.needs, [](Trait trait) { return rule_of(trait).is_of_call(); });
+      if (!implied && !is_dear && (rule.kind != Kind::poison || poison_matters)) try_without(rule);
     }
     // What one case needed, the simpler one may not.
     for (const Trait trait : std::vector(failure_.needs)) {
@@ -113,6 +117,10 @@ class Isolator {
                               .far_reach = int64_t{1} << 32};
       Failure scratch = failure_;
       if (lab_.attempt(scratch, far, Likeness::loose) != Attempt::holds) continue;
+      // The tensor's strides may meet another fault, which needs no far offset.
+      if (Failure near = scratch;
+          lab_.attempt(near, without(far, Trait::far_offset, plain_), Likeness::loose) == Attempt::holds)
+        continue;
       if (lab_.simplifies()) return void(failure_ = scratch);
       failure_.culprits = {role};
       break;

@@ -46,8 +46,15 @@ Observation Lab::examine(Trial& trial) {
   Observation observation = trial.judged ? attn::examine(runner_, trial) : runner_.run(trial);
   if (observation.step) trial.subject.edits = *observation.step;
   const std::optional<Cause> cause = observation.finding ? observation.finding->fit : std::nullopt;
-  if (cause && is_shortcut(*cause) && std::ranges::count(shortcuts_, *cause) == 0)
+  if (!cause || !is_shortcut(*cause) || std::ranges::count(shortcuts_, *cause) > 0) return observation;
+  // A shortcut will excuse later errors, so every fault that could fit better must have had its turn.
+  if (const double effort = trial.effort; effort < 1) {
+    trial.effort = 1;
+    observation = examine(trial);
+    trial.effort = effort;
+  } else {
     shortcuts_.push_back(*cause);
+  }
   return observation;
 }
 
@@ -61,6 +68,10 @@ Observation Lab::examine_changed(Trial& trial) {
 Attempt Lab::attempt(Failure& failure, Trial changed, Likeness likeness) {
   if (has_history(failure.trial)) runner_.restart();
   Observation observation = with_patience(patience_for(failure), [&] { return examine_changed(changed); });
+  if (is_stateful_ && observation.failed() && !runner_.history().empty()) {
+    runner_.restart();
+    observation = with_patience(patience_for(failure), [&] { return examine_changed(changed); });
+  }
   const Attempt result = compare(failure, observation, likeness);
   if (result != Attempt::holds) return result;
   // The wait is cut short while a hang is studied.
@@ -79,6 +90,17 @@ Attempt Lab::attempt_closely(Failure& failure, Trial changed, Likeness likeness)
     if (attempt(failure, changed, likeness) == Attempt::holds) result = Attempt::holds;
   }
   return result;
+}
+
+void Lab::simplify_soundly(Failure& failure, const std::function<void()>& simplify) {
+  const Failure before = failure;
+  simplify();
+  if (is_stateful_ || failure.trial == before.trial || !failure.observation.failed()) return;
+  runner_.restart();
+  if (Failure scratch = failure; attempt(scratch, failure.trial, Likeness::loose) == Attempt::holds) return;
+  is_stateful_ = true;
+  failure = before;
+  simplify();
 }
 
 void Lab::be_generous() { runner_.set_patience(patience_ = Patience::generous); }

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <functional>
+
 #include "explore/pins.hpp"
 #include "plugin/runner.hpp"
 #include "triage/failure.hpp"
@@ -48,6 +50,11 @@ class Lab {
   /// The same, but a slight failure is gone only if it is so under several seeds.
   Attempt attempt_closely(Failure& failure, Trial changed, Likeness likeness = Likeness::strict);
 
+  /// Runs `simplify`, whose trials may leave state in the kernel that makes the later ones fail. If the
+  /// outcome does not hold in a fresh process, it starts over, and from then on a changed trial fails only if
+  /// it does so in one.
+  void simplify_soundly(Failure& failure, const std::function<void()>& simplify);
+
   /// From now on the kernel gets more time for each pass.
   void be_generous();
   /// Runs `work` with another patience.
@@ -69,6 +76,7 @@ class Lab {
   Pins pins_;
   Plain plain_;
   Patience patience_ = Patience::usual;
+  bool is_stateful_ = false;
   std::vector<Cause> shortcuts_;
 };
 

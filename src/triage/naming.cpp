@@ -21,7 +21,10 @@ Trigger trigger_of(const Failure& failure, const Plain& plain) {
     trigger.needs.push_back(
         {trait, of_tensors ? holders_of(trait, failure.trial, plain) : std::vector<Role>{}});
   }
-  if (const auto blamed = failure.blamed()) trigger.blamed = {*blamed, failure.culprits};
+  if (const auto blamed = failure.blamed()) {
+    trigger.blamed = {*blamed, failure.culprits};
+    std::ranges::sort(trigger.blamed->tensors);
+  }
   return trigger;
 }
 

@@ -13,6 +13,7 @@ struct Plain {
   DType dtype = DType::bf16;
   int64_t head_dim = 64;
   bool same_length = false;
+  bool compiles = false;  ///< Each other shape takes it seconds.
 };
 
 /// How to tell a trait, and how to take it out of a trial.
