@@ -137,9 +137,9 @@ def test_in_a_child(name: str, examples: list[Example]) -> set[tuple[str, int, s
 
 
 def audit(name: str) -> str:
-    """The first finding, and for an error the seconds until it was announced."""
+    """The findings of the whole plan, and the seconds until the first error was announced."""
     with tempfile.TemporaryDirectory() as folder:
-        words = [PROGRAM, "audit", "--kernel", name, "--fail-fast", "--json", "report.json"]
+        words = [PROGRAM, "audit", "--kernel", name, "--cases", "320", "--json", "report.json"]
         start, found = time.perf_counter(), ""
         with subprocess.Popen(words, cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as run:
             for line in run.stderr or ():
@@ -147,7 +147,7 @@ def audit(name: str) -> str:
                     found = f", {time.perf_counter() - start:.1f} s"
         with open(f"{folder}/report.json") as report:
             findings = json.load(report)["findings"]
-    return f"`{findings[0]['code']}`{found}" if findings else "missed"
+    return " and ".join(f"`{finding['code']}`" for finding in findings) + found if findings else "missed"
 
 
 def main() -> None:

@@ -35,10 +35,16 @@ class FakeRunner : public Runner {
     if (const auto limit = broken_limit(abilities_, trial))
       return {.outcome = Outcome::skipped, .reason = *limit};
     trials.push_back(trial);
+    in_process_.push_back(trial);
     return behaviour_(trial);
   }
-  void restart() override { ++restarts; }
-  std::vector<Trial> history() const override { return {}; }
+  void restart() override {
+    ++restarts;
+    in_process_.clear();
+  }
+  std::vector<Trial> history() const override {
+    return {in_process_.begin(), in_process_.end() - (in_process_.empty() ? 0 : 1)};
+  }
   void set_patience(Patience given) override { patience = given; }
   Abilities& abilities() override { return abilities_; }
   bool on_gpu() const override { return false; }
@@ -51,6 +57,7 @@ class FakeRunner : public Runner {
 
  private:
   Behaviour behaviour_;
+  std::vector<Trial> in_process_;
   Abilities abilities_{
       .dtypes = 1 << ATTN_F32 | 1 << ATTN_F16 | 1 << ATTN_BF16,
       .features = ATTN_CAUSAL | ATTN_TOP_LEFT | ATTN_WINDOW | ATTN_SCALE | ATTN_GROUPED_HEADS,

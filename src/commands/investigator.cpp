@@ -50,8 +50,13 @@ void Investigator::look_past_forward(Trial trial, const Observation& observation
       !observation.failed())
     return;
   const Symptom symptom = symptom_of(observation);
-  if (symptom.manner != Manner::values || symptom.pass != Pass::forward || observation.backward_refused ||
-      ++looks_past_forward_ > kMostLooks)
+  // A fault that needs some way of calling leaves the gradients of other calls to be judged.
+  const bool hides_gradients = std::ranges::any_of(casebook_.entries(), [](const Casebook::Entry& entry) {
+    const Symptom known = entry.failure.symptom();
+    return known.manner == Manner::values && known.pass == Pass::forward && !entry.failure.blamed();
+  });
+  if (!hides_gradients || symptom.manner != Manner::values || symptom.pass != Pass::forward ||
+      observation.backward_refused || ++looks_past_forward_ > kMostLooks)
     return;
   trial.gradients_only = true;
   const Observation gradients = examine(trial);

@@ -103,6 +103,9 @@ struct Note {
 /// Begins the key of a fault that is the same one in whichever tensor it shows.
 inline constexpr const char* kAnyTensor = "any:";
 
+/// The key of a `bad-dropout` whose mask differs between two calls with one seed.
+inline constexpr const char* kUnrepeatableDropout = "repeat";
+
 struct Finding {
   Code code = Code::mismatch;
   std::string message;  ///< A headline that stands alone.

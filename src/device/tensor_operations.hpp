@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <stdexcept>
 
+#include "core/error.hpp"
 #include "device/device.hpp"
 #include "device/measure_rules.hpp"
 #include "device/write_rules.hpp"
@@ -54,6 +55,8 @@ class TensorOperations : public Device {
       if (length > kWorthSplitting) length = ragged != 0 ? ragged : length / kLanes * kLanes;
       const SearchState found = search(TensorView::dense(start, DType::boolean, {1, 1, 1, length}),
                                        {.wanted = {0xff, value}, .inverted = true}, nullptr);
+      if (found.hits.count < 0 || found.hits.count > length)
+        throw Inconclusive("the device gives impossible results, so it may have failed");
       if (found.hits.count != 0)
         total.merge({{found.hits.count, done + found.hits.first}, done + found.last});
       done += length;
@@ -195,8 +198,9 @@ class TensorOperations : public Device {
   SearchState search(const TensorView& tensor, const Query& query, uint8_t* rows) {
     Walk walk = Walk::along(tensor);
     const TensorView view = walk.add(tensor);
-    return by_width(tensor.dtype,
-                    [&]<class Word>(Word) { return apply(walk, SearchRule<Word>{view, query, rows}); });
+    return by_width(tensor.dtype, [&]<class Word>(Word) {
+      return apply(walk, SearchRule<Word>{view, query, rows});
+    });
   }
 
   Hits locate(const TensorView& tensor, const Query& query, const Sightings& hits) {

@@ -29,7 +29,7 @@ class Bases {
       // Tiles are powers of two, so a size with few factors of two ends in a partial one, best after a full
       // one.
       const auto oddness = [](int64_t size) {
-        return std::pair(std::max<int64_t>(size & -size, 8), std::abs(size - 40));
+        return std::pair(std::max<int64_t>(size & -size, 4), std::abs(size - 40));
       };
       if (!space_.head_dims.empty()) p.head_dim = p.v_dim = std::ranges::min(space_.head_dims, {}, oddness);
     });

@@ -91,7 +91,7 @@ std::optional<Finding> judge_dropout_seeds(const Problem& problem, const Weights
   for (size_t i = 0; i < first.values.size(); ++i) {
     if (first.visible[i] == 0) continue;
     if (again.values[i] != 0 && first.values[i] == 0)
-      return bad_dropout("repeat", "one seed gives two different dropout masks");
+      return bad_dropout(kUnrepeatableDropout, "one seed gives two different dropout masks");
     drops = drops || first.values[i] == 0;
     kept += again.values[i] != 0 ? 1 : 0;
     follows_seed = follows_seed || (again.values[i] != 0) != (reseeded.values[i] != 0);

@@ -193,6 +193,10 @@ void word_trigger(Finding& finding, const Trial& trial, const Trigger& trigger, 
     finding.notes.push_back({"declare", flag + ", if the kernel is not meant to take such calls"});
 }
 
+void word_also_faults(Finding& finding) {
+  finding.notes.push_back({"also", "in other cases the same fault makes an illegal access"});
+}
+
 void word_unrepeatable(Finding& finding, const std::string& instead) {
   finding.notes.insert(finding.notes.begin(), {"once", finding.message});
   finding.message = finding.lenient

@@ -13,4 +13,6 @@ void word_trigger(Finding& finding, const Trial& trial, const Trigger& trigger, 
 /// For a failure that was seen once, with what its rerun in a fresh process gave instead, if not a pass.
 void word_unrepeatable(Finding& finding, const std::string& instead);
 
+void word_also_faults(Finding& finding);
+
 }  // namespace attn

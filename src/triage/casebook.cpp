@@ -58,6 +58,7 @@ void add_culprits(Failure& failure, const std::vector<Role>& tensors) {
 
 void absorb(Casebook::Entry& known, const Casebook::Entry& other) {
   known.occurrences += other.occurrences;
+  known.failure.also_faults |= other.failure.observation.fatal && !known.failure.observation.fatal;
   if (known.failure.blamed() == other.failure.blamed()) add_culprits(known.failure, other.failure.culprits);
 }
 
@@ -125,11 +126,14 @@ Casebook::Entry* Casebook::consider(const Trial& trial, const Observation& obser
 
 /// May leave the sighting with a trial in which no known fault shows.
 Casebook::Entry* Casebook::attribute(Failure& sighting) {
-  // A result that is wrong anyway need not carry a NaN either.
-  if (sighting.symptom().code == Code::nan_swallowed && lab_.simplifies()) {
-    Trial finite = without(sighting.trial, Trait::nan_input, {});
-    const Observation observation = lab_.examine_changed(finite);
-    if (observation.failed()) sighting = {.trial = finite, .observation = observation};
+  // A result that is wrong anyway need not spread a NaN rightly either, and the keys that it loses look
+  // dropped.
+  const bool of_dropout = sighting.symptom().code == Code::bad_dropout;
+  if ((sighting.trial.subject.nan || of_dropout) && lab_.simplifies()) {
+    Trial simpler = without(sighting.trial, of_dropout ? Trait::dropout : Trait::nan_input, {});
+    if (of_dropout) simpler.mask_reading = MaskReading::always;
+    const Observation observation = lab_.examine_changed(simpler);
+    if (observation.failed()) sighting = {.trial = simpler, .observation = observation};
   }
   for (Entry& entry : entries_) {
     if (explains(entry.failure, sighting)) return &entry;
@@ -270,6 +274,9 @@ void Casebook::study(Failure& failure, std::vector<Trial> history) {
 bool Casebook::is_excused(Failure& failure) {
   if (failure.symptom().manner != Manner::values || failure.trial.shortcuts.size() >= lab_.shortcuts().size())
     return false;
+  // A cause that fitted two cases explains more than a wider allowance. Passes that round differently do give
+  // a factor.
+  if (failure.confirmed && !is_factor(*failure.confirmed)) return false;
   const Observation observation = lab_.examine_changed(failure.trial);
   if (!observation.finding || observation.finding->code != Code::low_precision) return false;
   failure = {.trial = failure.trial, .observation = observation, .settled = true};

@@ -107,9 +107,11 @@ bool confirm(Lab& lab, Failure& failure, std::vector<Trial> history, const Failu
   runner.restart();
   Trial repeated = poisoned;
   const Observation rerun = lab.examine(repeated);
-  // Under poison, wrong values can turn out to be unwritten ones.
+  // Under poison, wrong values can turn out to be unwritten ones, and with a closer look a wrong gradient a
+  // wrong mask.
   const bool repeats = rerun.failed() && (look_alike(failure.symptom(), symptom_of(rerun)) ||
-                                          (of_values && rerun.finding->code == Code::unwritten_output));
+                                          (of_values && (rerun.finding->code == Code::unwritten_output ||
+                                                         symptom_of(rerun).manner == Manner::values)));
   if (repeats) failure.trial = repeated, failure.observation = rerun;
   if (!repeats) runner.restart();
   if (repeats || (poisoned != plain && lab.attempt(failure, plain, Likeness::loose) == Attempt::holds)) {

@@ -57,7 +57,7 @@ bool is_far_larger(const Symptom& a, const Symptom& b) {
   using threshold::kFarLarger;
   if (a.manner != Manner::values || b.manner != Manner::values || b.has_nan()) return false;
   if (a.has_nan()) return true;
-  if (!a.size || !b.size) return false;
+  if (!a.size || !b.size || b.code == Code::non_finite_output) return false;
   if (a.size->keys > 0 && b.size->keys > 0) return a.size->keys > kFarLarger * b.size->keys;
   // A mask that is wrong beside a right output has no error to compare.
   if (b.size->elements == 0) return false;

@@ -63,7 +63,8 @@ constexpr Rule kRules[] = {
     },
     // Elements that are never written may pass through further arithmetic, which changes the poison's bits.
     [](const Side& found, const Side& known) {
-      return found.failure.blamed() == Trait::poisoned_allocations &&
+      const std::optional<Trait> blamed = found.failure.blamed();
+      return (blamed == Trait::poisoned_allocations || blamed == Trait::poisoned_outputs) &&
              known.finding.code == Code::unwritten_output && found.symptom.pass == known.symptom.pass &&
              std::ranges::includes(found.needs, known.needs);
     },
@@ -78,6 +79,30 @@ constexpr Rule kRules[] = {
       const bool misreads = known.failure.blamed() == Trait::other_strides && !known.finding.loud;
       return misreads && known.symptom.pass == found.symptom.pass && shares_culprits(found, known) &&
              (blamed == Trait::unmapped_gaps || (blamed == Trait::broadcast && !found.finding.loud));
+    },
+    // Packed sequences have other strides than a dense batch, without any being asked for.
+    [](const Side& found, const Side& known) {
+      return known.symptom.cause == Cause::strides_ignored &&
+             found.failure.blamed() == Trait::other_strides && found.symptom.manner == Manner::values &&
+             found.symptom.pass == known.symptom.pass;
+    },
+    // A race can go the same way for a while, or strike one of dozens of steps. One in the forward pass
+    // spoils
+    // all that follows it.
+    [](const Side& found, const Side& known) {
+      if (known.symptom.code != Code::race || known.symptom.pass > found.symptom.pass) return false;
+      const bool needs_only_sizes = std::ranges::all_of(
+          found.needs, [](Trait trait) { return rule_of(trait).kind == TraitRule::Kind::size; });
+      const bool is_unexplained = found.symptom.manner == Manner::values && !found.symptom.cause;
+      return (is_unexplained && (needs_only_sizes || found.failure.blamed() == Trait::earlier_steps)) ||
+             (found.symptom.code == Code::race &&
+              found.failure.observation.reruns.differing[Role::out] > 0) ||
+             (found.symptom.code == Code::bad_dropout && found.symptom.detail == kUnrepeatableDropout);
+    },
+    // Sums in 16 bits overflow too.
+    [](const Side& found, const Side& known) {
+      return found.symptom.cause == Cause::sums_in_16_bits && known.symptom.has_nan() &&
+             known.failure.is_needed(Trait::value_values) && found.symptom.pass == known.symptom.pass;
     },
     // A read beside a tensor meets poison, or else our guard.
     [](const Side& found, const Side& known) {

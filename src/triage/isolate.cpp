@@ -58,6 +58,11 @@ class Isolator {
     const Trial changed = without(failure_.trial, rule.trait, plain_);
     if (rule.trait == Trait::large_tensor || changed == failure_.trial || failure_.is_needed(rule.trait))
       return;
+    // New sequences would lose what else a ragged failure needs, such as an empty one or its pages.
+    if (failure_.trial.problem().ragged() &&
+        (rule.trait == Trait::partial_keys || rule.trait == Trait::partial_queries) &&
+        !has_all(changed, failure_.needs, plain_))
+      return;
     if (!rule.is_of_call() && !lab_.simplifies()) return look_without(rule, changed);
     // A fault that ordinary values show too is better shown with them, however it then looks.
     const bool of_values = rule.reach != Reach::ordinary && rule.kind == Kind::problem;

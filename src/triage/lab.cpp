@@ -31,7 +31,8 @@ Attempt compare(const Failure& failure, const Observation& observation, Likeness
   const Symptom now = symptom_of(observation);
   // The call now gets past the point at which it failed.
   const bool was_stopped = before.manner != Manner::values && failure.observation.figures.empty();
-  const bool gets_further = now.pass > before.pass || (was_stopped && !observation.figures.empty());
+  const bool gets_further = now.pass > before.pass || (was_stopped && !observation.figures.empty()) ||
+                            (before.manner == Manner::fault && !observation.fatal);
   if (!look_alike(before, now)) return gets_further ? Attempt::gone : Attempt::unclear;
   if (failure.stands_out && is_far_larger(before, now)) return Attempt::gone;
   return likeness == Likeness::loose || is_strictly_alike(before, now) ? Attempt::holds : Attempt::unclear;
@@ -46,7 +47,9 @@ Observation Lab::examine(Trial& trial) {
   Observation observation = trial.judged ? attn::examine(runner_, trial) : runner_.run(trial);
   if (observation.step) trial.subject.edits = *observation.step;
   const std::optional<Cause> cause = observation.finding ? observation.finding->fit : std::nullopt;
-  if (!cause || !is_shortcut(*cause) || std::ranges::count(shortcuts_, *cause) > 0) return observation;
+  // Beside a wrong output, gradients are no evidence of a shortcut.
+  if (!cause || !is_shortcut(*cause) || std::ranges::count(shortcuts_, *cause) > 0 || trial.gradients_only)
+    return observation;
   // A shortcut will excuse later errors, so every fault that could fit better must have had its turn.
   if (const double effort = trial.effort; effort < 1) {
     trial.effort = 1;

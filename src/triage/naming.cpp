@@ -115,6 +115,7 @@ Finding conclude(const Failure& failure, const Plain& plain) {
   if (failure.measured_on) finding.size = failure.size;
   if (!measured.subject.source) finding.trial = to_json_text(measured);
   word_trigger(finding, failure.trial, trigger, failure.observation.fatal);
+  if (failure.also_faults) word_also_faults(finding);
   return finding;
 }
 

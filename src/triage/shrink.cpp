@@ -66,8 +66,8 @@ class Shrinker {
       const bool lone = dimension == batch ? problem().batch == 1 : problem().heads == 1;
       if (lone && size_along(first_, dimension) > 1) failure_.irrelevant_sizes.push_back(dimension);
     }
-    // A slight error passes in a smaller case by chance.
-    if (failure_.is_slight()) return;
+    // A slight error, or a statistic, passes in a smaller case for want of evidence.
+    if (failure_.is_slight() || failure_.symptom().code == Code::bad_dropout) return;
     // A stride shows only along an axis of more than one element.
     const int64_t least = failure_.culprits.empty() ? 2 : 3;
     for (const Dimension dimension : {batch, kv_heads, group}) explain_count(dimension, least);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "probes/packing.hpp"
 #include "probes/probe.hpp"
 #include "triage/resize.hpp"
 
@@ -74,14 +75,21 @@ bool is_empty(const Problem& p) {
   return p.ragged() ? std::ssize(full_sequences(p)) < p.batch : p.batch * p.q_len * p.kv_len == 0;
 }
 
+/// Draws the sequences of a ragged problem anew, at multiples of this length.
+void repack(Problem& p, int64_t multiple) {
+  Random random(0);
+  pack(p, packing_of(p), {.length_multiple = multiple}, random);
+}
+
 void fill_empty(Problem& p) {
-  if (p.ragged()) {
+  if (p.ragged() && !full_sequences(p).empty()) {
     p = with_sequences(p, full_sequences(p));
     return;
   }
   p.batch = std::max<int64_t>(p.batch, 1);
-  p.q_len = p.q_len > 0 ? p.q_len : p.kv_len;
+  p.q_len = p.q_len > 0 ? p.q_len : std::max<int64_t>(p.kv_len, 1);
   p.kv_len = p.kv_len > 0 ? p.kv_len : p.q_len;
+  repack(p, 1);
 }
 
 bool has_spare_rows(const Problem& p) {
@@ -130,9 +138,17 @@ void cut_lengths(Problem& p, const Plain& plain, bool queries) {
   cut_sequences(p, kAny, queries || tied ? kShort : kAny, !queries || tied ? kShort : kAny);
 }
 
+bool has_tail(const Problem& p, int64_t Sequence::*length) {
+  for (int64_t i = 0; i < (p.ragged() ? p.batch : 1); ++i) {
+    if (p.sequence(i).*length % kTile != 0) return true;
+  }
+  return false;
+}
+
 void fill_tiles(Problem& p, const Plain& plain, int64_t& length) {
   if (lengths_are_tied(p, plain)) p.q_len = p.kv_len = round_up(length, kTile);
   length = round_up(length, kTile);
+  repack(p, kTile);
 }
 
 void even_out(Problem& p) {
@@ -266,9 +282,9 @@ constexpr TraitRule kRules[] = {
     {Trait::uneven_lengths, "uneven-lengths", size, ordinary,
      ATTN_TRAIT(is_dense_and_full(p) && p.q_len != p.kv_len, even_out(p))},
     {Trait::partial_keys, "partial-keys", size, ordinary,
-     ATTN_TRAIT(!p.ragged() && p.kv_len % kTile != 0, fill_tiles(p, plain, p.kv_len))},
+     ATTN_TRAIT(has_tail(p, &Sequence::kv_len), fill_tiles(p, plain, p.kv_len))},
     {Trait::partial_queries, "partial-queries", size, ordinary,
-     ATTN_TRAIT(!p.ragged() && p.q_len % kTile != 0, fill_tiles(p, plain, p.q_len))},
+     ATTN_TRAIT(has_tail(p, &Sequence::q_len), fill_tiles(p, plain, p.q_len))},
     {Trait::head_size, "head-size", size, ordinary,
      ATTN_TRAIT(p.head_dim == p.v_dim && p.head_dim != plain.head_dim, p.head_dim = p.v_dim = plain.head_dim)},
     {Trait::dtype, "dtype", problem, ordinary, ATTN_TRAIT(p.dtype != plain.dtype, set_dtype(p, plain.dtype))},

@@ -6,18 +6,22 @@ import pytest
 SMALL = ["--head-dim", "16,24", "--skip", "limits"]
 
 
-def test_the_healthy_kernel_is_clean_under_every_probe(report_of, tmp_path):
-    report = report_of("audit", "--kernel", "cpu", "--cases", 110, "--seed", 7)
-    assert (report["exit"], report["codes"]) == (0, [])
-    assert len(report["coverage"]["probes"]) >= 16
+def test_a_default_audit_of_the_healthy_kernel_finishes_its_plan_and_is_clean(report_of, tmp_path):
+    report = report_of("audit", "--kernel", "cpu", "--device", "cpu", "--seed", 7)
+    coverage = report["coverage"]
+    assert (report["exit"], report["codes"], coverage["unanswered"]) == (0, [], [])
+    assert coverage["planned_cases_run"] == coverage["planned_cases"] < coverage["counts"]["cases"]
+    assert len(coverage["probes"]) == 18
+    least = {"q_len": 32768, "kv_len": 32768, "heads": 128, "group": 64, "window": 4096, "batch": 65}
+    assert all(coverage["largest"][axis] >= size for axis, size in least.items())
     assert not (tmp_path / "attn-check-out").exists()
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kernel", ["cuda", "hopper"])
 def test_the_healthy_gpu_kernels_are_clean(report_of, kernel):
-    report = report_of("audit", "--kernel", kernel, "--cases", 110, "--skip", "large")
-    assert report["exit"] == 0
+    report = report_of("audit", "--kernel", kernel, "--cases", 400, "--skip", "large")
+    assert (report["exit"], report["coverage"]["unanswered"]) == (0, [])
     assert set(report["codes"]) <= {"nondeterministic"}
 
 
@@ -27,6 +31,23 @@ def test_too_little_gpu_memory_is_no_finding(report_of):
     report = report_of("check", "--kernel", "cuda", "--shape", "4096,32,8192,128")
     assert (report["exit"], report["codes"]) == (3, [])
     assert "memory" in report["inconclusive"][0]
+
+
+def test_a_run_that_is_cut_short_says_so_and_is_no_strict_pass(cli):
+    flags = ["audit", "--kernel", "cpu", "--cases", 2, *SMALL]
+    done = cli(*flags)
+    assert done.returncode == 0
+    assert done.stdout.splitlines()[-1].startswith("pass: partial, with these open: ")
+    assert cli(*flags, "--strict").returncode == 3
+
+
+def test_a_probe_that_a_limit_rules_out_is_no_pass_whole_or_merged(cli, report_of):
+    flags = ["audit", "--kernel", "cpu", "--probe", "reference,far", "--requires", "contiguous", "--cases", 8]
+    for index in range(2):
+        cli(*flags, "--shard", f"{index}/2", "--json", f"{index}.json")
+    for report in (report_of(*flags), report_of("merge", "0.json", "1.json")):
+        assert report["exit"] == 3
+        assert "the far probe" in str(report["coverage"]["unanswered"])
 
 
 def test_a_seed_repeats_and_another_differs(report_of):

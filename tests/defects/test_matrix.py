@@ -35,7 +35,7 @@ ON_CPU = {
     "modifies-q": ("input-modified", "input q"),
     "unwritten-rows": ("unwritten-output", "out is not written"),
     "dirty-workspace": ("stale-read", "workspace"),
-    "reads-gap": ("stale-read out-of-bounds", ""),
+    "reads-gap": ("stale-read out-of-bounds", "between"),
     "assumes-dense-dout": ("layout-dependent mismatch", "takes dout"),
     "v-uses-k-strides": ("layout-dependent", "other strides"),
     "index-32": ("index-overflow", "32 bits"),
@@ -45,7 +45,7 @@ ON_CPU = {
     "pointer-cache": ("history-dependent", "earlier call"),
     "thread-race": ("race", "from run to run"),
     "batch-split": ("batch-variant", "alone and beside others"),
-    "hang-on-empty": ("hang", "does not end within 3 s"),
+    "hang-on-empty": ("hang", "does not end within 9 s"),
     "crash-on-tail": ("crash", "not a multiple of 64"),
     "dangling-output": ("invalid-output", "not mapped"),
     "misaligned": ("misaligned", "multiple of 16 bytes"),
@@ -80,7 +80,15 @@ ON_GPU = {
 }
 MATRIX = {f"cpu+{name}": expected for name, expected in ON_CPU.items()} | ON_GPU
 ALONE = {"cuda+stale-shared", "cuda+deadlock"}
-WARNINGS = {"low-precision", "batch-variant", "masked-nan"}
+WARNINGS = {"low-precision", "batch-variant", "masked-nan", "nan-swallowed"}
+# Each of these shows in several guises. `scripts/bench defects` counts the findings of all.
+MANY_SIDED = ["modifies-q", "write-past-end", "max-starts-at-zero", "assumes-dense-dout", "fp16-accumulator"]
+
+
+def words_of(finding):
+    """Without the paths and commands, which hold the kernel's name."""
+    notes = [note["text"] for note in finding["notes"] if note["label"] != "try"]
+    return "\n".join([finding["message"], finding.get("cause", ""), *notes])
 
 
 def test_the_matrix_lists_every_planted_defect(cli):
@@ -103,7 +111,7 @@ def test_audit_names_the_defect_and_its_case_file_replays_it(report_of, kernel):
     assert report["exit"] == 1
     finding = report["findings"][0]
     assert finding["code"] in codes.split(), finding
-    assert words in str(finding)
+    assert words in words_of(finding) and kernel not in words_of(finding)
     if finding["code"] == "race":
         return
 
@@ -111,3 +119,9 @@ def test_audit_names_the_defect_and_its_case_file_replays_it(report_of, kernel):
     assert (replayed["exit"], replayed["codes"]) == (1, [finding["code"]])
     healthy = report_of("check", finding["case_file"], "--kernel", kernel.partition("+")[0])
     assert "fail" != healthy["verdict"]
+
+
+@pytest.mark.parametrize("defect", MANY_SIDED)
+def test_one_defect_is_one_finding(report_of, defect):
+    flags = ["--device", "cpu", "--cases", 90, "--skip", "limits,sizes"]
+    assert len(report_of("audit", "--kernel", f"cpu+{defect}", *flags)["findings"]) == 1

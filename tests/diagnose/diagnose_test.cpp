@@ -9,7 +9,8 @@ namespace {
 using testing::Sample;
 using Edit = std::function<void(Problem&)>;
 
-Problem sized(int64_t q_len, int64_t kv_len, const Edit& edit = [](Problem&) {}) {
+Problem sized(
+    int64_t q_len, int64_t kv_len, const Edit& edit = [](Problem&) {}) {
   Problem p{
       .batch = 2, .heads = 2, .kv_heads = 2, .q_len = q_len, .kv_len = kv_len, .head_dim = 32, .v_dim = 32};
   edit(p);
@@ -99,7 +100,8 @@ TEST_P(Diagnose, NamesTheFlagsOfAnotherConvention) {
   expect_defect("top-left", sized(30, 70, causal), "other-alignment", "[--align top-left]");
   expect_defect("top-left", sized(20, 150, [](Problem& p) { ragged(p), window(p); }), "other-alignment");
   expect_defect("lse-base-2", sized(30, 70), "lse-base", "[--lse-base 2]");
-  expect_misread(sized(30, 70), [](Problem& p) { p.lse_base_2 = true; }, "lse-base", "[--lse-base e]");
+  expect_misread(
+      sized(30, 70), [](Problem& p) { p.lse_base_2 = true; }, "lse-base", "[--lse-base e]");
 }
 
 TEST_P(Diagnose, FindsSwappedHeadsAndRows) {
@@ -149,14 +151,52 @@ TEST_P(Diagnose, FindsAMisreadBias) {
   expect(sample, "bias-scaled", "before the scale");
 }
 
-TEST_P(Diagnose, KnowsTheOtherLseOfAlibi) {
-  Sample sample(sized(30, 70, alibi));
+TEST_P(Diagnose, NamesAnInvertedMaskAndInterleavedHeads) {
+  Sample sample(sized(30, 70, [](Problem& p) { p.bias = DType::boolean; }));
   sample.run();
-  sample.change(Role::lse, [&](const Dims& at, double lse) {
-    return lse + sample.inputs[Role::alibi_slopes].at({at[kBatch], at[kHead], 0, 0}) *
-                     static_cast<double>(at[kRow] + 40);
-  });
-  expect(sample, "alibi-lse");
+  sample.change(Role::bias, [](const Dims&, double seen) { return 1 - seen; });
+  expect(sample, "inverted-mask", "[--mask-inverted]");
+  sample.problem.mask_inverted = true;
+  EXPECT_LT(sample.excess(), 1);
+  expect_defect("head-modulo", sized(30, 70, grouped), "head-mapping", "[--kv-head-order modulo]");
+  expect_misread(
+      sized(30, 70, grouped), [](Problem& p) { p.kv_head_modulo = true; }, "head-mapping", "grouped]");
+}
+
+TEST_P(Diagnose, FindsRightValuesInWrongPlaces) {
+  using Source = std::function<std::pair<Dims, double>(Dims)>;  // Where a value comes from, and its factor.
+  const auto expect_moved = [&](const Source& source, const std::string& key, const std::string& words) {
+    Sample right(sized(48, 70));
+    right.run();
+    Sample sample(right.problem);
+    sample.run();
+    sample.change(Role::out, [&](const Dims& at, double) {
+      const auto [from, factor] = source(at);
+      return factor * right.inputs[Role::out].at(from);
+    });
+    expect(sample, key, words);
+  };
+  const auto along = [](int axis, int64_t (*from)(int64_t)) {
+    return [=](Dims at) { return at[axis] = from(at[axis]), std::pair(at, 1.0); };
+  };
+  expect_moved([](Dims at) { return std::pair(at, at[kColumn] < 24); }, "zeroed-columns", "columns 24 to 31");
+  expect_moved([](Dims at) { return std::pair(at, at[kRow] / 16 != 1); }, "zeroed-rows", "rows 16 to 31");
+  expect_moved([](Dims at) { return std::pair(at, at[kRow] < 32 || at[kColumn] < 16); }, "zeroed-columns",
+               "columns 16 to 31 in rows 32 to 47");
+  expect_moved([](Dims at) { return std::pair(at, 1 + at[kHead]); }, "head-factor",
+               "2 times the right value in head 1");
+  expect_moved(along(kHead, [](int64_t) -> int64_t { return 0; }), "other-head",
+               "head 1 has that of batch 0, head 0");
+  expect_moved(along(kColumn, [](int64_t i) { return (i + 30) % 32; }), "moved-columns", "shifted by 2");
+  expect_moved(along(kColumn, [](int64_t i) { return i ^ 1; }), "moved-columns", "permuted");
+  expect_moved(along(kRow, [](int64_t i) { return (i + 16) % 48; }), "moved-rows", "shifted by -16");
+  expect_moved(
+      [](Dims at) {
+        const int64_t step = at[kColumn] % 8 - at[kRow] % 8;
+        return at[kRow] += step, at[kColumn] -= step, std::pair(at, 1.0);
+      },
+      "shuffled-tiles", "each 8 x 8 tile");
+  expect_moved([](Dims at) { return std::pair(at, 1 + (at[kRow] + at[kColumn]) % 3); }, "none", "");
 }
 
 TEST_P(Diagnose, FindsEdgesThatAreOffByOne) {
@@ -227,7 +267,12 @@ TEST_P(Diagnose, FindsIgnoredStridesAndLengths) {
   sample.change(Role::dout, [](const Dims& at, double) { return Distribution{}.at(at); });
   sample.run("assumes-dense-dout");
   expect(sample, "strides-ignored", "dout");
-  expect_misread(sized(30, 70), [](Problem& p) { p.seqused_k = {50, 61}; }, "seqused-ignored");
+  expect_misread(
+      sized(30, 70),
+      [](Problem& p) {
+        p.seqused_k = {50, 61};
+      },
+      "seqused-ignored");
 }
 
 TEST_P(Diagnose, FindsAFactorOnAResult) {
@@ -289,9 +334,13 @@ TEST_P(Diagnose, GivesNoCauseForAFaultThatItDoesNotKnow) {
   const Problem problem = sized(128, 1024, [](Problem& p) { p.batch = 1; });
   const std::function<double(const Dims&, double)> faults[] = {
       [](const Dims& at, double x) { return x + Distribution{}.at(at) / 20; },
-      [](const Dims& at, double x) { return at == Dims{0, 1, 77, 5} ? x + 0.003 : x; },
+      [](const Dims& at, double x) {
+        return at == Dims{0, 1, 77, 5} ? x + 0.003 : x;
+      },
       [](const Dims& at, double x) { return at[kRow] == 9 ? x + Distribution{}.at(at) / 1000 : x; },
-      [](const Dims& at, double x) { return x + Distribution{}.at({0, 0, 0, at[kColumn]}) / 2000; },
+      [](const Dims& at, double x) {
+        return x + Distribution{}.at({0, 0, 0, at[kColumn]}) / 2000;
+      },
       [](const Dims&, double) { return 0.0; }};
   for (const auto& fault : faults) {
     Sample sample(problem);

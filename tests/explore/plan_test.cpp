@@ -49,6 +49,19 @@ TEST(Plan, OnlyItsValuesDependOnTheSeed) {
   }
 }
 
+TEST(Plan, HoldsOnlyValidCasesWhateverTheKernelDeclares) {
+  Random random(1);
+  for (int kernel = 0; kernel < 60; ++kernel) {
+    FakeRunner runner([](const Trial&) { return passing(); });
+    runner.abilities().features = (random.next() & (2 * ATTN_SEQUSED - 1)) | ATTN_TOP_LEFT;
+    runner.abilities().needs = random.pick<uint64_t>({0, ATTN_NEEDS_SAME_LENGTH, ATTN_NEEDS_CONTIGUOUS});
+    runner.abilities().length_multiple = random.pick<int64_t>({0, 0, 64});
+    Report report;
+    for (const Trial& trial : trials_of(space_of(runner, report)))
+      ASSERT_NO_THROW(validate(trial.problem())) << describe(trial.problem());
+  }
+}
+
 TEST(Plan, ReachesProductionSizesEvenForAKernelThatCompiles) {
   std::vector<std::vector<Trial>> plans;
   for (const double compile_seconds : {0, 6}) {

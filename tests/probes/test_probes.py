@@ -30,7 +30,7 @@ def test_fires(report_of, probe, defect, code):
     assert report["codes"] == [code]
 
 
-@pytest.mark.parametrize("probe", [probe for probe, _, _ in ON_CPU] + ["stream", "calls"])
+@pytest.mark.parametrize("probe", [probe for probe, _, _ in ON_CPU] + ["stream", "calls", "sizes"])
 def test_stays_quiet(report_of, probe):
     cases = 1 if probe == "limits" else 6
     report = report_of("audit", "--kernel", "cpu", "--probe", probe, "--cases", cases, *SMALL)
@@ -60,7 +60,7 @@ def test_a_probe_that_is_never_reached_is_inconclusive(report_of):
         "audit", "--kernel", "cpu", "--probe", "layout,far", "--requires", "contiguous", "--cases", 4
     )
     assert report["exit"] == 3
-    assert "the far probe was asked for" in str(report["inconclusive"])
+    assert "the far probe was asked for" in str(report["coverage"]["unanswered"])
 
 
 def test_check_runs_the_memory_probes_on_the_given_shape(report_of):

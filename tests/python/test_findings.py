@@ -181,3 +181,67 @@ def test_unwritten_rows_are_studied_once():
     )
     assert errors(report) == {"unwritten-output"}
     assert len(Path("workers").read_text()) <= 3 < report.data["findings"][0]["occurrences"]
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ("out[..., 16:] = 0", "zero in columns 16 to 23"),
+        ("out[:, 1:] *= 0.5", "0.5 times the right value in head 1"),
+        ("out[0, 0, 0, 0] += 0.5", None),
+    ],
+)
+def test_a_mask_that_does_not_reproduce_the_output_is_not_blamed(change, cause):
+    source = f"def f(q, k, v): out = plain(q, k, v).detach(); {change}; return out"
+    flags = dict(shape=(1, 2, 33, 24), dtype="fp16", probe="reference,mask")
+    (finding,) = attn_check.audit(kernel(source), cases=2, device="cpu", **flags).data["findings"]
+    assert finding["code"] == "mismatch" and "mask" not in finding
+    assert cause in finding["cause"] if cause else "cause" not in finding
+
+
+def test_a_fault_in_every_forward_pass_hides_none_in_the_backward_pass():
+    source = """
+    def f(q, k, v):
+        if v.requires_grad:
+            v = v.clone()
+            v.register_hook(lambda dv: 2 * dv)
+        return plain(q, k, v) + 0.1
+    """
+    report = attn_check.audit(kernel(source), cases=2, probe="reference", device="cpu", **SMALL)
+    assert [finding["pass"] for finding in report.data["findings"]] == ["forward", "backward"]
+
+
+def test_dropout_without_effect_is_named():
+    source = "def f(q, k, v, dropout_p=0.0): return plain(q, k, v)"
+    (finding,) = attn_check.audit(
+        kernel(source), cases=1, probe="dropout", device="cpu", head_dim=16
+    ).findings
+    assert (finding.code, finding.cause) == ("bad-dropout", "dropout has no effect: no weight is dropped")
+
+
+def test_a_kernel_that_refuses_by_value_is_no_pass():
+    source = """
+    def f(q, k, v):
+        assert (q.float() @ k.float().mT).abs().max() < 200, "unsupported"
+        return plain(q, k, v)
+    """
+    report = attn_check.audit(kernel(source), cases=2, probe="values", device="cpu", **SMALL)
+    assert report.verdict == "inconclusive" and "refuses by value" in str(report)
+
+
+def test_a_mask_that_cannot_be_read_out_is_no_pass():
+    source = "def f(q, k, v): return plain(q, k, v) / q.any()"
+    report = attn_check.audit(kernel(source), cases=1, probe="mask", device="cpu", **SMALL)
+    assert report.verdict == "inconclusive" and "could not be read out" in str(report)
+
+
+@pytest.mark.parametrize("condition", ["q.shape[2] > 2048", "q.shape[1] >= 8 * k.shape[1]", "len(q) > 64"])
+def test_a_fault_at_a_production_size_is_found(condition):
+    source = f"""
+    def f(q, k, v):
+        wide = (x.detach().float() for x in (q, k, v))
+        out = torch.nn.functional.scaled_dot_product_attention(*wide, enable_gqa=True).to(q.dtype)
+        return -out if {condition} else out
+    """
+    flags = dict(probe="sizes", head_dim=16, dtype="fp16", fail_fast=True)
+    assert errors(attn_check.audit(kernel(source), device="cpu", **flags)) == {"mismatch"}

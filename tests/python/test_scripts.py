@@ -4,6 +4,7 @@ import runpy
 from pathlib import Path
 
 import attn_check
+import pytest
 
 import torch
 
@@ -81,3 +82,63 @@ def test_the_stride_of_an_axis_of_size_one(monkeypatch):
     report = attn_check.audit("mine.py:f", probe="layout", cases=20, fail_fast=True, device="cpu")
     assert attn_check.load_case(report.findings[0].case_file)["k"].shape[1] == 1
     assert_scripts_follow_the_fault(report, monkeypatch)
+
+
+SOUND = """
+import os, torch
+state = {}
+faulty = lambda: "FAULTS" in os.environ
+def sound(q, k, v):
+    s = q.double() @ k.double().mT / q.shape[3] ** 0.5
+    return (s.softmax(3) @ v.double()).to(q.dtype), s.logsumexp(3).float().detach()
+"""
+
+
+@pytest.mark.parametrize(
+    ("probe", "body"),
+    [
+        ("reference", "out, lse = sound(q, k, v); return out, lse + 0.1 * faulty()"),
+        ("calls", "return sound(q, k, v)[0] * (1 + (faulty() and not torch.is_grad_enabled()))"),
+        (
+            "history",
+            "return sound(q, state.setdefault(k.shape, k.detach().clone()) if faulty() else k, v)[0]",
+        ),
+    ],
+)
+def test_every_result_and_way_of_calling(monkeypatch, probe, body):
+    Path("mine.py").write_text(f"{SOUND}def f(q, k, v): {body}")
+    monkeypatch.setenv("FAULTS", "")
+    flags = dict(shape=(1, 2, 33, 16), dtype="fp16", backward=False, fail_fast=True)
+    report = attn_check.audit("mine.py:f", probe=probe, cases=2, device="cpu", **flags)
+    assert_scripts_follow_the_fault(report, monkeypatch)
+
+
+@pytest.mark.parametrize(
+    ("probe", "condition"),
+    [
+        ("options", "bias is not None and bias.isinf().any()"),
+        ("values", "v.abs().max() > 15 and v.min() < 0"),
+        ("values", "k[..., 0].max() < -100"),
+    ],
+)
+def test_a_script_makes_the_failing_values(device, probe, condition):
+    source = f"""def f(q, k, v, bias=None):
+    assert bias is None or bias.isinf().any()
+    return sound(q, k, v)[0] + (1 if {condition} else 0)"""
+    Path("mine.py").write_text(SOUND + source)
+    flags = dict(shape=(2, 2, 33, 16), dtype="bf16", backward=False, probe=probe, fail_fast=True)
+    (finding,) = attn_check.audit("mine.py:f", cases=2, device=device, **flags).findings
+    names = {}
+    exec(Path(finding.script).read_text().removesuffix("main(case())\n"), names)
+    case = names["case"]()
+    made, saved = names["place"](case, case.call, {}), attn_check.load_case(finding.case_file, device=device)
+    assert made.keys() >= {"q", "k", "v"}
+    assert all(torch.equal(made[name], saved[name]) for name in made)
+
+
+def test_a_script_that_shows_nothing_is_not_offered():
+    source = "def f(q, k, v): return sound(q, k, v)[0] + ('attn_check' in __import__('sys').modules)"
+    Path("mine.py").write_text(SOUND + source)
+    (finding,) = attn_check.check(kernel="mine.py:f", shape=(1, 2, 33, 16), device="cpu").data["findings"]
+    assert "script" not in finding and "no script" in str(finding["notes"])
+    assert not list(Path("attn-check-out").glob("*.py"))

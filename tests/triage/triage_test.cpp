@@ -178,6 +178,48 @@ TEST(Triage, AShortcutExcusesOnlyWhatTheJudgeSaysItCan) {
   EXPECT_EQ(findings[1].trigger, Names{"value-values"});
 }
 
+TEST(Triage, StateThatItsOwnTrialsLeaveBehindHidesNoNeed) {
+  const auto is_padded = [](const Trial& t) { return t.placements[Role::dout].pad > 0; };
+  FakeRunner* self = nullptr;
+  FakeRunner runner([&](const Trial& t) {
+    const bool is_spoilt = is_padded(t) || std::ranges::any_of(self->history(), is_padded);
+    return is_spoilt && t.problem().backward ? wrong(1, Role::dq) : passing();
+  });
+  self = &runner;
+  const auto findings = findings_of(runner, {usual([](Trial& t) { t.placements[Role::dout].pad = 8; })});
+  ASSERT_EQ(findings.size(), 1);
+  EXPECT_EQ(findings[0].code, Code::layout_dependent);
+  EXPECT_EQ(findings[0].trigger, Names{"other-strides"});
+}
+
+TEST(Triage, ATailIsOneFaultInPackedSequencesToo) {
+  const Trial packed = usual([](Trial& t) {
+    Problem& p = t.problem();
+    p.cu_seqlens_q = p.cu_seqlens_k = {0, 97, 130};
+    p.q_tokens = p.kv_tokens = 130;
+  });
+  FakeRunner runner([](const Trial& t) {
+    const Problem& p = t.problem();
+    return p.sequence(0).kv_len % 64 + p.sequence(p.batch - 1).kv_len % 64 > 0 ? failing(Code::crash)
+                                                                               : passing();
+  });
+  runner.abilities().features |= ATTN_VARLEN;
+  EXPECT_EQ(findings_of(runner, {usual(), packed}).size(), 1);
+}
+
+TEST(Triage, AFlagIsAdvisedOnlyForWhatHoldsInEveryCall) {
+  const auto cause_with = [](GradMode least) {
+    const auto behaviour = [least](const Trial& t) {
+      Observation observation = wrong(1, Role::out, Cause::not_causal);
+      observation.flags = "--no-causal";
+      return t.problem().causal && t.grad_mode >= least ? observation : passing();
+    };
+    return findings_of(behaviour, {usual([](Trial& t) { t.grad_mode = GradMode::no_grad; })}).at(0).cause;
+  };
+  EXPECT_EQ(cause_with(GradMode::enabled), "a cause; if that is meant, pass --no-causal");
+  EXPECT_EQ(cause_with(GradMode::no_grad), "a cause");
+}
+
 TEST(Triage, ASlowKernelIsNoHang) {
   FakeRunner* self = nullptr;
   FakeRunner slow(

@@ -19,7 +19,7 @@ def _any_of(*patterns: str) -> re.Pattern[str]:
 
 
 CALL_SITE = "<attn-check call>"  # The file name of the code by which we call a kernel.
-_OUT_OF_MEMORY = _any_of("out of memory", "can't allocate memory", "ALLOC_FAILED")
+_SHORTAGE = _any_of("out of memory", "can't allocate memory", "ALLOC_FAILED", "_STATUS_NOT_INITIALIZED")
 _CUDA_ERROR = re.compile(r"CUDA error|CUDA driver error|Error \[CUDA\]|cudaError|_STATUS_EXECUTION_FAILED")
 _WRONG_CALL = _any_of("positional argument", "keyword argument", "keyword-only", "incompatible function arg")
 # PyTorch's ways to say that a function has no backward pass, or no code for a dtype.
@@ -170,7 +170,7 @@ def outcome_of(error: BaseException, circumstances: Circumstances) -> Outcome:
     is_environment = not isinstance(error, Exception) or isinstance(
         error, MemoryError | ImportError | OSError
     )
-    if is_environment or isinstance(error, torch.OutOfMemoryError) or _OUT_OF_MEMORY.search(text):
+    if is_environment or isinstance(error, torch.OutOfMemoryError) or _SHORTAGE.search(text):
         return Outcome(_abi.UNDECIDED, user_traceback(error))
     if isinstance(error, RuntimeError) and _CUDA_ERROR.search(text):
         return Outcome(_abi.ERROR, text.splitlines()[0])

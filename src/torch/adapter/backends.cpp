@@ -70,7 +70,7 @@ bool states_a_limit(const std::string& error) {
 /// All that the forward pass throws comes from the operator's own checks.
 AttnStatus explain(const AttnCall& call, int pass, const std::string& error, const Reasons& reasons) {
   if (contains(error, "out of memory") || contains(error, "can't allocate memory") ||
-      contains(error, "ALLOC_FAILED")) {
+      contains(error, "ALLOC_FAILED") || contains(error, "_STATUS_NOT_INITIALIZED")) {
     return say(call, ATTN_UNDECIDED, error);
   }
   for (const char* mark :

@@ -1,0 +1,63 @@
+"""A default audit finds each fault that docs/pytorch-faults.md lists, with scripts that show them."""
+
+import re
+import subprocess
+import sys
+
+import attn_check
+import pytest
+
+import torch
+
+# The code, and a pattern for the headline.
+MISALIGNED = ("misaligned", "takes q, k and v .* and then faults")
+NEGATIVE_SCALE = ("non-finite-output", "out .* a negative scale")
+FAULTS = {
+    "flash": [
+        ("out-of-bounds", "past the end of 4 bytes that it allocated"),
+        ("launch-failed", "65,536 batch entries"),
+        ("index-overflow", "into q .* faults in the backward pass"),
+        MISALIGNED,
+        NEGATIVE_SCALE,
+    ],
+    "efficient": [
+        ("layout-dependent", "stride of 0, and then answers wrongly, with causal"),
+        ("index-overflow", "into k and v .* answers wrongly"),
+        ("crash", "signal 8 .* an empty sequence or batch"),
+        ("launch-failed", "65,536 heads"),
+        MISALIGNED,
+    ],
+    "cudnn": [
+        ("non-finite-output", "a bias wider than Q"),
+        ("history-dependent", "earlier call in the backward pass"),
+        ("non-finite-output", "dq .* all logits near -120"),
+        ("wrong-mask", "rows that the mask hides wholly"),
+        ("layout-dependent", "takes dout with other strides"),
+        ("index-overflow", "into k and v .* answers wrongly"),
+        ("launch-failed", "mha_graph.execute"),
+        ("misaligned", "takes dout .* faults in the backward pass"),
+        ("misaligned", "and then answers wrongly"),
+        NEGATIVE_SCALE,
+    ],
+    "varlen": [
+        ("non-finite-output", "lse .* a window"),
+        ("unwritten-output", "rows past the last offset"),
+        ("misaligned", "takes dout .* faults in the backward pass"),
+        ("index-overflow", "into q .* faults in the backward pass"),
+        MISALIGNED,
+        NEGATIVE_SCALE,
+    ],
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.alone
+@pytest.mark.skipif(not torch.__version__.startswith("2.11."), reason="the faults are those of PyTorch 2.11")
+@pytest.mark.parametrize("backend", FAULTS)
+def test_the_listed_faults_are_found(backend):
+    report = attn_check.audit(f"torch:{backend}", seed=4242)
+    assert report.coverage["unanswered"] == []
+    for code, pattern in FAULTS[backend]:
+        assert any(x.code == code and re.search(pattern, x.message) for x in report.findings), (code, pattern)
+    first = next(x.script for x in report.findings if x.script)
+    assert "fault: " in subprocess.run([sys.executable, first], capture_output=True, text=True).stdout
