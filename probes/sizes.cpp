@@ -35,8 +35,8 @@ class Sizes {
     const int64_t most_keys = (scope_.gpu ? 131072 : 32768) + 65;
     add({1, 1, 1, 2177, 2177}, {.causal = true});
     if (uneven()) add({1, 1, 1, 17, most_keys});
+    if (uneven() && !(scope_.keeps_shape && scope_.gpu)) add({1, 1, 1, 32833, 65});
     if (uneven() && !scope_.keeps_shape) {
-      add({1, 1, 1, 32833, 65});
       add({1, 2, 1, 1, most_keys}, {.forward_only = true});
       add({1, 1, 1, top_left() ? 32833 : 17, top_left() ? 65 : most_keys}, {.causal = true});
     }

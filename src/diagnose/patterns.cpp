@@ -137,15 +137,15 @@ class Sheet {
     }
     // Values below the dtype's range are zero too.
     if (elements < 4) return std::nullopt;
-    const bool whole_lines = std::ssize(zeroed) == columns();
     const std::string place = where({kRow, kHead, kBatch});
-    if (whole_lines && (!place.empty() || columns() == 1))
-      return Diagnosis{Cause::zeroed_rows,
-                       fmt::format("{} is zero{}", name_,
-                                   place.empty() ? " in every row" : place + ", and right elsewhere")};
-    return Diagnosis{Cause::zeroed_columns,
-                     fmt::format("{} is zero in {}{}{}", name_, named("column", zeroed), place,
-                                 whole_lines ? ", which are all that it has" : ", and right elsewhere")};
+    if (std::ssize(zeroed) < columns()) {
+      return Diagnosis{Cause::zeroed_columns, fmt::format("{} is zero in {}{}, and right elsewhere", name_,
+                                                          named("column", zeroed), place)};
+    }
+    if (!place.empty())
+      return Diagnosis{Cause::zeroed_rows, fmt::format("{} is zero{}, and right elsewhere", name_, place)};
+    // A head that is narrower than a tile is all tail.
+    return Diagnosis{Cause::zeroed_columns, fmt::format("{} is zero in every row and column", name_)};
   }
 
   std::optional<Diagnosis> factors() const {

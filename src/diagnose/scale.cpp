@@ -125,8 +125,8 @@ void try_fitted_scale(Refit& refit, const std::optional<Diagnosis>& also, const 
     }
     ScaleFit::is_as_good(start, best) ? offer(start.scale, meaning) : offer(fit.shortest(best), "");
   }
-  // With large logits a gradient asks for more digits than out can give.
-  for (const Role role : {Role::dv, Role::dq}) {
+  // With large logits the LSE or a gradient asks for more digits than out can give.
+  for (const Role role : {Role::lse, Role::dv, Role::dq}) {
     if (!refit.open() || !refit.is_wrong(role) || also) continue;
     const Excerpt excerpt = refit.excerpt_of(role, 16);
     ScaleFit finer(excerpt, reading, true);

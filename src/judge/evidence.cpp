@@ -228,6 +228,12 @@ void explain(Device& device, const Assessment& assessment, const Problem& proble
              bool on_device, Observation& observation, const std::vector<Cause>& shortcuts, double effort) {
   Finding& finding = observation.finding.emplace(finding_for(assessment, problem));
   if (assessment.sees_no_key) finding.name_cause(Cause::no_key, finding.cause);
+  if (assessment.grade == Grade::non_finite && assessment.role == Role::lse && !assessment.sees_no_key) {
+    // An infinite LSE is that of a row without keys, which another mask may explain.
+    const Fetched part = fetch(device, assessment.part, tensors, on_device);
+    const auto diagnosis = diagnose(device, assessment.part.problem, part.tensors, {.effort = effort});
+    if (diagnosis && kind_of(diagnosis->cause) <= CauseKind::fault) name_cause(*diagnosis, observation);
+  }
   if (assessment.grade > Grade::beyond_worst) return;
   const std::optional<Assessment> wrong =
       shortcuts.empty() ? assessment : beyond_shortcuts(device, assessment, tensors, on_device, shortcuts);

@@ -219,9 +219,8 @@ void judge_results(Device& device, SavedCase& saved, const StoredOptions& option
       assessment.grade == Grade::beyond_typical &&
       (assessment.marginal() || !looks_independent(device, assessment, saved.tensors, options.on_device));
   const bool is_mean = (assessment.grade == Grade::within || may_be_rounding) && !options.kernel_follows &&
-                       !options.mean_will_do &&
                        passes_as_mean(device, problem, saved.tensors, options.on_device);
-  if (is_mean) report.doubt(kMeanDoubt);
+  if (is_mean && !options.mean_will_do) report.doubt(kMeanDoubt);
   if (assessment.grade == Grade::within) {
     if (auto shrinkage = find_shrinkage(device, assessment, problem, saved.tensors, options.on_device))
       report.add(*shrinkage);

@@ -69,7 +69,10 @@ class Isolator {
     const Likeness likeness = rule.is_of_call() || of_values ? Likeness::loose : Likeness::strict;
     const Attempt result = lab_.attempt_closely(failure_, changed, likeness);
     if (result == Attempt::holds) note_irrelevant(rule);
-    if (result != Attempt::gone) return;
+    // Without its history the call may meet another fault, but this one is gone.
+    if (result == Attempt::holds || (result == Attempt::unclear && rule.code != Code::history_dependent))
+      return;
+    if (rule.trait == Trait::earlier_call) halve_history();
     failure_.needs.push_back(rule.trait);
     needed_in_[static_cast<size_t>(rule.trait)] = failure_.trial;
     if (rule.kind == Kind::tensor) narrow(rule);
@@ -89,6 +92,20 @@ class Isolator {
     const bool is_option = rule.kind == Kind::problem && rule.reach == Reach::ordinary;
     if (is_option && std::ranges::count(failure_.irrelevant, rule.trait) == 0)
       failure_.irrelevant.push_back(rule.trait);
+  }
+
+  void halve_history() {
+    for (bool progress = true; progress && failure_.trial.earlier.size() > 1;) {
+      const std::vector<Trial> all = failure_.trial.earlier;
+      const auto middle = all.begin() + std::ssize(all) / 2;
+      progress =
+          std::ranges::any_of(std::array{std::vector(all.begin(), middle), std::vector(middle, all.end())},
+                              [&](const std::vector<Trial>& half) {
+                                Trial changed = failure_.trial;
+                                changed.earlier = half;
+                                return lab_.attempt(failure_, changed, Likeness::loose) == Attempt::holds;
+                              });
+    }
   }
 
   /// Finds the one tensor that a trait matters in, if there is one.

@@ -172,12 +172,13 @@ def test_a_lone_tensor_is_scanned(call, save, refusal, cli, name):
     assert "holds 1 NaN" in result.stdout and "[1, 2, 3, 6, 7]" in result.stdout
 
 
-def test_a_nan_under_an_unknown_name_is_a_warning(call, save, finding):
-    call["y"] = call.pop("out")
-    call["y"][AT] = torch.nan
+def test_a_nan_under_an_unknown_name_is_a_warning_unless_it_has_a_results_shape(call, save, finding):
+    call["y"] = torch.tensor([1, torch.nan, 3])
     name = save(call | {"scores": torch.tensor([0, -torch.inf])})
     assert finding(0, "check", name)["message"] == "call.pt: y holds 1 NaN"
-    assert finding(1, "check", name, "--map", "out=y")["code"] == "non-finite-output"
+    call["y"] = call.pop("out")
+    call["y"][AT] = torch.nan
+    assert finding(1, "check", save(call))["code"] == "non-finite-output"
 
 
 def test_what_cannot_be_judged_is_no_pass(with_gradients, save, report):

@@ -24,7 +24,7 @@ ON_CPU = {
     "group-not-summed": ("mismatch", "not summed over the group"),
     "max-starts-at-zero": ("non-finite-output", "logits near -120"),
     "masked-row-nan": ("non-finite-output", "sees no key"),
-    "fp16-accumulator": ("low-precision mismatch non-finite-output", "fp16"),
+    "fp16-accumulator": ("low-precision mismatch non-finite-output", "V and dO of size 0.0001"),
     "nan-swallowed": ("nan-swallowed", "does not reach out"),
     "q-scaled-16": ("low-precision", "scale"),
     "truncate": ("low-precision", "toward zero"),

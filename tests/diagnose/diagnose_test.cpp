@@ -312,7 +312,7 @@ TEST_P(Diagnose, GivesNoCauseForARightResult) {
   for (uint64_t seed = 0; seed < 40; ++seed) {
     Problem problem = testing::random_example(seed).problem;
     problem.dropout = 0;
-    problem.lse_base_2 = false;
+    problem.lse_base_2 = problem.kv_head_modulo = false;
     Sample sample(problem, seed);
     sample.run();
     expect(sample, "none");
@@ -341,7 +341,7 @@ TEST_P(Diagnose, GivesNoCauseForAFaultThatItDoesNotKnow) {
       [](const Dims& at, double x) {
         return x + Distribution{}.at({0, 0, 0, at[kColumn]}) / 2000;
       },
-      [](const Dims&, double) { return 0.0; }};
+      [](const Dims&, double) { return 0.25; }};
   for (const auto& fault : faults) {
     Sample sample(problem);
     sample.run();

@@ -16,7 +16,7 @@ FORWARD = [
     ("import _struct; _struct.Struct('i').iter_unpack(None)", _abi.RAISED, "TypeError"),
     ("import _random; _random.Random().getrandbits(-1)", _abi.REFUSED, "non-negative"),
     (f"with torch.nn.attention.sdpa_kernel([]): {SDPA}(q, k, v)", _abi.REFUSED, "No viable backend"),
-    (f"import {FLEX} as flex; flex.flex_attention(q, k.half(), v)", _abi.REFUSED, "dtype"),
+    (f"import {FLEX} as flex; flex.flex_attention(q[0], k, v)", _abi.REFUSED, "4D"),
     ("raise type('OutOfResources', (Exception,), {})('shared memory')", _abi.REFUSED, "shared memory"),
     ("q.requires_grad_().numpy()", _abi.REFUSED, "requires grad"),
     (f"{SDPA}(q, k, v, torch.zeros(7, 7))", _abi.RAISED, "RuntimeError"),
@@ -90,4 +90,4 @@ def test_one_missing_gradient_is_delivered_as_missing():
 
 def test_a_result_without_a_graph_refuses_only_the_backward_pass():
     hosted = Hosted("def f(q, k, v): return q.detach() + 1")
-    assert (hosted.forward(backward_follows=1), hosted.run("backward")) == (_abi.OK, _abi.REFUSED)
+    assert (hosted.forward(backward_follows=1), hosted.run("backward")) == (_abi.OK, _abi.NO_BACKWARD)

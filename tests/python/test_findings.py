@@ -23,7 +23,9 @@ def test_an_option_that_only_the_larger_case_needed_is_dropped():
     def f(q, k, v, causal=False):
         return plain(q, k, v) * (torch.nan if causal or k.shape[2] < 3 else 1)
     """
-    report = attn_check.audit(kernel(source), cases=8, probe="reference", device="cpu", **SMALL)
+    report = attn_check.audit(
+        kernel(source), cases=40, probe="reference", device="cpu", head_dim=16, dtype="fp16"
+    )
     (finding,) = report.data["findings"]
     notes = {note["label"]: note["text"] for note in finding["notes"]}
     assert "causal" not in notes["case"]
@@ -60,7 +62,8 @@ def test_a_wrong_head_is_one_finding_even_where_its_mask_cannot_be_read():
     """
     flags = dict(shape=(1, 3, 2, 8), kv_len=2048, probe="reference", no_backward=True)
     report = attn_check.audit(kernel(source), cases=2, device="cpu", **flags)
-    assert [finding.code for finding in report.findings] == ["wrong-mask"]
+    (finding,) = report.findings
+    assert "head 2 has that of head 1" in finding.cause
 
 
 @pytest.mark.parametrize(
@@ -156,16 +159,12 @@ def test_scores_that_overflow_are_not_blamed_on_padding_alone():
 
 
 @pytest.mark.parametrize(
-    ("condition", "shape", "need"),
-    [
-        ("q.shape[2] <= 4", (1, 1, 4, 16), "few queries"),
-        ("k.shape[2] > 1024", (1, 1, 2, 16), "kv-len above 1,024"),
-    ],
+    ("condition", "need"), [("q.shape[2] <= 4", "few queries"), ("k.shape[2] > 1024", "kv-len above 1,024")]
 )
-def test_a_path_that_only_some_lengths_take_is_named(condition, shape, need):
+def test_a_path_that_only_some_lengths_take_is_named(condition, need):
     source = f"def f(q, k, v): return plain(q, k, v) + (torch.nan if {condition} else 0)"
-    flags = dict(shape=shape, kv_len=2048, probe="reference", no_backward=True)
-    assert need in needs_of(attn_check.audit(kernel(source), cases=1, device="cpu", **flags))
+    flags = dict(head_dim=16, dtype="fp16", probe="reference", no_backward=True, fail_fast=True)
+    assert need in needs_of(attn_check.audit(kernel(source), cases=40, device="cpu", **flags))
 
 
 def test_unwritten_rows_are_studied_once():

@@ -92,7 +92,7 @@ def test_scratch_that_the_function_allocates_is_guarded_and_workers_share_one_im
     report = attn_check.check(kernel=kernel(source), device="cpu", **SMALL)
     assert errors(report) == {"out-of-bounds"}, str(report)
     workers, hosts = zip(*(line.split() for line in Path("workers").read_text().splitlines()), strict=True)
-    assert len(set(workers)) > 1 and len(set(hosts)) == 1
+    assert len(set(workers[:-1])) > 1 and len(set(hosts[:-1])) == 1  # The last is the script's trial run.
 
 
 @pytest.mark.parametrize(("filled", "codes"), [(2**29, set()), (0, {"hang"})])

@@ -56,6 +56,7 @@ FAULTS = {
 @pytest.mark.parametrize("backend", FAULTS)
 def test_the_listed_faults_are_found(backend):
     report = attn_check.audit(f"torch:{backend}", seed=4242)
+    print(report)
     assert report.coverage["unanswered"] == []
     for code, pattern in FAULTS[backend]:
         assert any(x.code == code and re.search(pattern, x.message) for x in report.findings), (code, pattern)

@@ -63,7 +63,7 @@ def f(q, k, v):
 def test_a_result_that_overwrites_the_previous_one(monkeypatch):
     Path("mine.py").write_text(KEEPS_ITS_RESULT)
     monkeypatch.setenv("FAULTS", "")
-    report = attn_check.check(kernel="mine.py:f", shape=(1, 2, 33, 16), device="cpu")
+    report = attn_check.check(kernel="mine.py:f", shape=(1, 2, 33, 16), device="cpu", strict=True)
     assert [finding.code for finding in report.findings] == ["history-dependent"]
     assert_scripts_follow_the_fault(report, monkeypatch)
 
@@ -117,17 +117,17 @@ def test_every_result_and_way_of_calling(monkeypatch, probe, body):
     ("probe", "condition"),
     [
         ("options", "bias is not None and bias.isinf().any()"),
-        ("values", "v.abs().max() > 15 and v.min() < 0"),
+        ("values", "v.abs().max() > 8 and v.min() < 0"),
         ("values", "k[..., 0].max() < -100"),
     ],
 )
 def test_a_script_makes_the_failing_values(device, probe, condition):
     source = f"""def f(q, k, v, bias=None):
-    assert bias is None or bias.isinf().any()
-    return sound(q, k, v)[0] + (1 if {condition} else 0)"""
+    s = q.double() @ k.double().mT / 4 + (0 if bias is None else bias)
+    return (s.softmax(3).nan_to_num() @ v.double()).to(q.dtype) + (1 if {condition} else 0)"""
     Path("mine.py").write_text(SOUND + source)
     flags = dict(shape=(2, 2, 33, 16), dtype="bf16", backward=False, probe=probe, fail_fast=True)
-    (finding,) = attn_check.audit("mine.py:f", cases=2, device=device, **flags).findings
+    (finding,) = attn_check.audit("mine.py:f", cases=4, device=device, **flags).findings
     names = {}
     exec(Path(finding.script).read_text().removesuffix("main(case())\n"), names)
     case = names["case"]()

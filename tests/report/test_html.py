@@ -17,7 +17,7 @@ onload = () => {
   seen.textContent = JSON.stringify({
     verdict: page.getElementById("verdict").innerText,
     headlines: all("h3").map((node) => node.textContent),
-    active: all("script, img, link, iframe, [src], [href]").length,
+    active: all("script, img, link, iframe, [src], [href]:not([href^='#'])").length,
     overflow: page.documentElement.scrollWidth > page.documentElement.clientWidth,
     cells: all(".cells i").map((node) => [node.title, frames[0].getComputedStyle(node).backgroundColor,
                                           box(node).width > 4 && box(node).height > 4]),

@@ -38,7 +38,8 @@ def test_figures_are_left_out_only_of_a_failed_audit(cli, variant):
     line = "error up to 31.00 of the typical allowance (1.1% of the norm), inf of the worst-case one"
     line += "; 64 of 135,296 elements unchecked"
     assert line in cli("merge", variant("check.json", command="check")).stdout
-    assert line in cli("merge", variant("pass.json", findings=[], verdict="pass")).stdout
+    assert "up to out 31.00" in cli("merge", variant("pass.json", findings=[], verdict="pass")).stdout
+    assert "up to" not in cli("merge", variant("fail.json")).stdout
 
 
 @pytest.mark.parametrize(

@@ -192,6 +192,18 @@ TEST(Triage, StateThatItsOwnTrialsLeaveBehindHidesNoNeed) {
   EXPECT_EQ(findings[0].trigger, Names{"other-strides"});
 }
 
+TEST(Triage, OnlyTheEarlierCallThatMattersIsKeptAlthoughTheCallCrashesAlone) {
+  Trial trial = usual();
+  for (int64_t batch = 1; batch <= 9; ++batch) trial.earlier.emplace_back(usual()).problem().batch = batch;
+  FakeRunner runner([](const Trial& t) {
+    const auto is_culprit = [](const Trial& earlier) { return earlier.problem().batch == 7; };
+    return std::ranges::any_of(t.earlier, is_culprit) ? wrong(1) : failing(Code::crash);
+  });
+  const Finding finding = findings_of(runner, {trial}).at(0);
+  EXPECT_EQ(finding.code, Code::history_dependent);
+  EXPECT_EQ(trial_from_json_text(finding.trial).earlier.size(), 1);
+}
+
 TEST(Triage, ATailIsOneFaultInPackedSequencesToo) {
   const Trial packed = usual([](Trial& t) {
     Problem& p = t.problem();
@@ -209,12 +221,15 @@ TEST(Triage, ATailIsOneFaultInPackedSequencesToo) {
 
 TEST(Triage, AFlagIsAdvisedOnlyForWhatHoldsInEveryCall) {
   const auto cause_with = [](GradMode least) {
-    const auto behaviour = [least](const Trial& t) {
+    FakeRunner runner([least](const Trial& t) {
       Observation observation = wrong(1, Role::out, Cause::not_causal);
       observation.flags = "--no-causal";
       return t.problem().causal && t.grad_mode >= least ? observation : passing();
-    };
-    return findings_of(behaviour, {usual([](Trial& t) { t.grad_mode = GradMode::no_grad; })}).at(0).cause;
+    });
+    runner.abilities().features |= ATTN_GRAD_MODES;
+    const Trial trial =
+        usual([](Trial& t) { t.grad_mode = GradMode::no_grad, t.problem().backward = false; });
+    return findings_of(runner, {trial}).at(0).cause;
   };
   EXPECT_EQ(cause_with(GradMode::enabled), "a cause; if that is meant, pass --no-causal");
   EXPECT_EQ(cause_with(GradMode::no_grad), "a cause");
