@@ -84,9 +84,7 @@ void declare_problem(Arguments& arguments, Pins& pins, bool lists) {
   arguments.flag("--causal", pins.causal, "Queries see no later key");
   arguments.option(
       "--align", "top-left|bottom-right",
-      [&](Text text) {
-        pins.align = static_cast<Align>(parse_choice(text, {"top-left", "bottom-right"}));
-      },
+      [&](Text text) { pins.align = static_cast<Align>(parse_choice(text, {"top-left", "bottom-right"})); },
       "Where the diagonal lies when the lengths differ");
   values("--window", "L,R", pins.windows, parse_window,
          "Keys seen left and right of the diagonal; -1 is unbounded");
@@ -95,16 +93,11 @@ void declare_problem(Arguments& arguments, Pins& pins, bool lists) {
   values("--dropout", "P", pins.dropouts, parse_rate, "The share of weights that are dropped");
   arguments.flag("--backward", pins.backward, "Check the gradients too");
   arguments.option(
-      "--lse-base", "e|2",
-      [&](Text text) {
-        pins.lse_base_2 = parse_choice(text, {"e", "2"}) == 1;
-      },
+      "--lse-base", "e|2", [&](Text text) { pins.lse_base_2 = parse_choice(text, {"e", "2"}) == 1; },
       "The base of the log-sum-exp");
   arguments.option(
       "--kv-head-order", "grouped|modulo",
-      [&](Text text) {
-        pins.kv_head_modulo = parse_choice(text, {"grouped", "modulo"}) == 1;
-      },
+      [&](Text text) { pins.kv_head_modulo = parse_choice(text, {"grouped", "modulo"}) == 1; },
       "Head h reads KV head h / group size (default), or h mod the number of KV heads");
   arguments.flag("--mask-inverted", pins.mask_inverted, "In a boolean mask, true hides a key");
 }
@@ -112,9 +105,7 @@ void declare_problem(Arguments& arguments, Pins& pins, bool lists) {
 void declare_layout(Arguments& arguments, std::optional<Layout>& layout) {
   arguments.option(
       "--layout", "bhsd|bshd|thd",
-      [&](Text text) {
-        layout = static_cast<Layout>(parse_choice(text, {"bhsd", "bshd", "thd"}));
-      },
+      [&](Text text) { layout = static_cast<Layout>(parse_choice(text, {"bhsd", "bshd", "thd"})); },
       "The order of the axes in files, and for a Python kernel");
 }
 

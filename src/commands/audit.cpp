@@ -97,7 +97,7 @@ class Audit {
     investigator_.lab().set_plain({plain->dtype, plain->head_dim});
     replay_baseline();
     if (!passes_plain_case(*plain) || stops_at_error()) return;
-    const SurveyCall call = [&](Trial trial) {
+    const SurveyCall call = [&](const Trial& trial) {
       const Observation observation = run_in_every_shard(trial, false);
       if (leads() && !stops_at_error()) investigator_.consider(trial, observation);
       return observation;

@@ -198,9 +198,8 @@ class TensorOperations : public Device {
   SearchState search(const TensorView& tensor, const Query& query, uint8_t* rows) {
     Walk walk = Walk::along(tensor);
     const TensorView view = walk.add(tensor);
-    return by_width(tensor.dtype, [&]<class Word>(Word) {
-      return apply(walk, SearchRule<Word>{view, query, rows});
-    });
+    return by_width(tensor.dtype,
+                    [&]<class Word>(Word) { return apply(walk, SearchRule<Word>{view, query, rows}); });
   }
 
   Hits locate(const TensorView& tensor, const Query& query, const Sightings& hits) {

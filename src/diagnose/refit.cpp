@@ -192,6 +192,7 @@ void Refit::offer(const Diagnosis& cause, const Change& change, double limit) {
 
 void Refit::offer_rivals(const std::vector<std::pair<Diagnosis, Change>>& readings, double limit) {
   std::vector<Candidate> rivals;
+  rivals.reserve(readings.size());
   for (const auto& [cause, change] : readings) rivals.push_back(screened(cause, change));
   std::ranges::stable_sort(rivals, {}, &Candidate::share);
   for (Candidate& rival : rivals) {

@@ -33,7 +33,7 @@ class Bases {
       };
       if (!space_.head_dims.empty()) p.head_dim = p.v_dim = std::ranges::min(space_.head_dims, {}, oddness);
     });
-    add_packings();
+    add_packings(2);
     // Kernels have other code for decoding, and for wide heads.
     add([&](Problem& p) { make_simple(p), set_lengths(p, 1, 257), p.heads = p.kv_heads = 2; });
     add([&](Problem& p) {
@@ -51,7 +51,7 @@ class Bases {
     for (const DType dtype : space_.dtypes) add([&](Problem& p) { p.dtype = dtype; });
     add([&](Problem& p) { make_simple(p), set_lengths(p, 65, 193); });
     add_options();
-    add_packings();
+    add_packings(0);
     for (const auto& pair : space_.dim_pairs)
       add([&](Problem& p) { thin(p), p.head_dim = pair[0], p.v_dim = pair[1]; });
     for (const int64_t size : space_.head_dims)
@@ -106,13 +106,13 @@ class Bases {
     with(ATTN_DROPOUT, [](Problem& p) { p.dropout = 0.1; });
   }
 
-  void add_packings() {
+  void add_packings(int64_t spare_rows) {
     if (!space_.pins.shapes.empty()) return;
     const auto three = [](Problem& p) { p.batch = 3; };
     const auto decoding = [](Problem& p) { p.batch = 3, p.q_len = 1; };
     const bool needs_varlen = abilities_.requires_that(ATTN_NEEDS_VARLEN);
     if (abilities_.has(ATTN_VARLEN) && !abilities_.requires_that(ATTN_NEEDS_PAGED)) {
-      add(three, Packing{.queries = true, .keys = true, .spare_rows = 2});
+      add(three, Packing{.queries = true, .keys = true, .spare_rows = spare_rows});
       add([&](Problem& p) { three(p), make_simple(p), set_lengths(p, 130, 66); },
           Packing{.queries = true, .keys = true});
     }

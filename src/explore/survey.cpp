@@ -175,7 +175,7 @@ class Surveyor {
       Random random(0);
       complete(p, packing_of(space_.plain), space_, random);
       if (!takes([&](Problem& changed) { changed = p; })) continue;
-      space_.usual = p;
+      space_.usual = std::move(p);
       return;
     }
   }

@@ -131,8 +131,7 @@ void drop_faint_weights(Weights& weights) {
   const int64_t keys = weights.size[kColumn];
   for (auto row = weights.values.begin(); row != weights.values.end(); row += keys) {
     const double least = threshold::kSeenWeight * *std::max_element(row, row + keys);
-    std::replace_if(
-        row, row + keys, [least](float weight) { return weight < least; }, 0.0F);
+    std::replace_if(row, row + keys, [least](float weight) { return weight < least; }, 0.0F);
   }
 }
 

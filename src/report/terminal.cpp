@@ -114,6 +114,7 @@ std::vector<Note> what_ran(const Report& report) {
   } else if (!report.coverage.tensors.empty() && std::ranges::none_of(report.findings, &Finding::is_error)) {
     // They are of its ordinary cases alone, and would seem to contradict an error in another.
     std::vector<std::string> shares;
+    shares.reserve(report.coverage.tensors.size());
     for (const Figures& of : report.coverage.tensors)
       shares.push_back(of.tensor + " " + multiple(of.typical));
     notes.push_back({"errors", fmt::format("up to {} of the typical allowance", listed(shares))});

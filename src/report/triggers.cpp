@@ -138,6 +138,7 @@ std::string fault_of(const Finding& finding, const Trigger& trigger, bool fatal)
 
 std::string needs_line(const Trial& trial, const Trigger& trigger) {
   std::vector<std::string> irrelevant;
+  irrelevant.reserve(trigger.irrelevant.size() + trigger.irrelevant_sizes.size());
   for (const Trait trait : trigger.irrelevant) irrelevant.emplace_back(name_in_words(trait));
   for (const Dimension dimension : trigger.irrelevant_sizes)
     irrelevant.emplace_back(name_in_words(dimension));

@@ -150,7 +150,7 @@ def values_of(name: str, given: Input, size: Sequence[int], device: str) -> Tens
         with h5py.File(given.values) as file:
             saved = file[name].astype("f4")[...][tuple(slice(n) for n in size)]
         return torch.tensor(saved, device=device).to(given.dtype).expand(size)
-    rows = torch.arange(math.prod(size[:3]), device=device).split(1 + (1 << 20) // max(size[3], 1))
+    rows = torch.split(torch.arange(math.prod(size[:3]), device=device), 1 + (1 << 20) // max(size[3], 1))
     return torch.cat([drawn_rows(given.values, size, part).to(given.dtype) for part in rows]).view(size)
 
 
@@ -319,7 +319,7 @@ def read_weights(case: Case, attend: Callable[[Tensors], Tensor]) -> Tensor:
     if "bias" in t and t["bias"].is_floating_point():
         t["bias"] = torch.zeros_like(t["bias"])
     v, keys = t["v"], t["v"].shape[2]
-    marks = torch.eye(keys, -(-keys // v.shape[3]) * v.shape[3], device=v.device).split(v.shape[3], 1)
+    marks = torch.split(torch.eye(keys, -(-keys // v.shape[3]) * v.shape[3], device=v.device), v.shape[3], 1)
     parts = [attend(t | {"v": x.to(v.dtype).repeat(*v.shape[:2], 1, 1)}) for x in marks]
     return torch.cat(parts, 3)[..., :keys] != 0
 
@@ -368,7 +368,7 @@ def logits(call: Call, t: Tensors, q: Tensor, k: Tensor, at: tuple[int, slice, s
 def reference(case: Case, t: Tensors, i: int, g: int, heads: slice, keep: Tensor | None) -> dict[str, Tensor]:
     """Each result of one sequence and KV head, stacked with its allowance."""
     call, narrow = case.call, torch.finfo(t["q"].dtype)
-    x = {
+    x: Tensors = {
         name: sequence_of(t, t[name].detach(), i, False)[heads].double()
         for name in ("q", "dout")
         if name in t

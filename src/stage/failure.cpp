@@ -48,7 +48,8 @@ std::optional<Finding> failure_of(const Trial& trial, Pass pass, AttnStatus stat
     return Finding{.code = Code::invalid_output, .message = message, .tensor = "out"};
   if (status != ATTN_RAISED) {
     return Finding{.code = Code::launch_failed,
-                   .message = "the kernel took the call, then failed: " + headline,
+                   .message = fmt::format("the {} took the call, then failed: {}",
+                                          pass == Pass::forward ? "kernel" : "backward pass", headline),
                    .key = without_numbers(headline.substr(0, 60))};
   }
   if (pass == Pass::forward && !is_plain_self_attention(trial)) return std::nullopt;

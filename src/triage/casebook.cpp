@@ -261,7 +261,7 @@ void Casebook::study(Failure& failure, std::vector<Trial> history) {
   lab_.simplify_soundly(failure, [&] { isolate(lab_, failure); });
   // Its simpler cases may have shown the shortcut that it comes of.
   if (Failure first = confirmed; is_excused(first) || is_excused(failure)) {
-    if (!first.observation.failed()) failure = first;
+    if (!first.observation.failed()) failure = std::move(first);
     return;
   }
   failure.settled = failure.settled || is_shortcut;

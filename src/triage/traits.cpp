@@ -138,7 +138,7 @@ void cut_lengths(Problem& p, const Plain& plain, bool queries) {
   cut_sequences(p, kAny, queries || tied ? kShort : kAny, !queries || tied ? kShort : kAny);
 }
 
-bool has_tail(const Problem& p, int64_t Sequence::*length) {
+bool has_tail(const Problem& p, int64_t Sequence::* length) {
   for (int64_t i = 0; i < (p.ragged() ? p.batch : 1); ++i) {
     if (p.sequence(i).*length % kTile != 0) return true;
   }
@@ -322,7 +322,7 @@ bool has_all(const Trial& trial, std::span<const Trait> traits, const Plain& pla
 Trial without(Trial trial, Trait trait, const Plain& plain) {
   constexpr double kCheap = 3e8;
   const TraitRule& rule = rule_of(trait);
-  const Trial given = trial;
+  Trial given = trial;
   for (const Role role : holders_of(trait, trial, plain)) rule.drop(trial, role, plain);
   if (rule.kind == size && work_of(trial.problem()) > std::max(kCheap, 8 * work_of(given.problem())))
     return given;

@@ -175,7 +175,7 @@ def test_a_lone_tensor_is_scanned(call, save, refusal, cli, name):
 def test_a_nan_under_an_unknown_name_is_a_warning_unless_it_has_a_results_shape(call, save, finding):
     call["y"] = torch.tensor([1, torch.nan, 3])
     name = save(call | {"scores": torch.tensor([0, -torch.inf])})
-    assert finding(0, "check", name)["message"] == "call.pt: y holds 1 NaN"
+    assert finding(0, "check", name)["message"] == "y holds 1 NaN"
     call["y"] = call.pop("out")
     call["y"][AT] = torch.nan
     assert finding(1, "check", save(call))["code"] == "non-finite-output"

@@ -9,8 +9,7 @@ namespace {
 using testing::Sample;
 using Edit = std::function<void(Problem&)>;
 
-Problem sized(
-    int64_t q_len, int64_t kv_len, const Edit& edit = [](Problem&) {}) {
+Problem sized(int64_t q_len, int64_t kv_len, const Edit& edit = [](Problem&) {}) {
   Problem p{
       .batch = 2, .heads = 2, .kv_heads = 2, .q_len = q_len, .kv_len = kv_len, .head_dim = 32, .v_dim = 32};
   edit(p);
@@ -100,8 +99,7 @@ TEST_P(Diagnose, NamesTheFlagsOfAnotherConvention) {
   expect_defect("top-left", sized(30, 70, causal), "other-alignment", "[--align top-left]");
   expect_defect("top-left", sized(20, 150, [](Problem& p) { ragged(p), window(p); }), "other-alignment");
   expect_defect("lse-base-2", sized(30, 70), "lse-base", "[--lse-base 2]");
-  expect_misread(
-      sized(30, 70), [](Problem& p) { p.lse_base_2 = true; }, "lse-base", "[--lse-base e]");
+  expect_misread(sized(30, 70), [](Problem& p) { p.lse_base_2 = true; }, "lse-base", "[--lse-base e]");
 }
 
 TEST_P(Diagnose, FindsSwappedHeadsAndRows) {
@@ -267,12 +265,7 @@ TEST_P(Diagnose, FindsIgnoredStridesAndLengths) {
   sample.change(Role::dout, [](const Dims& at, double) { return Distribution{}.at(at); });
   sample.run("assumes-dense-dout");
   expect(sample, "strides-ignored", "dout");
-  expect_misread(
-      sized(30, 70),
-      [](Problem& p) {
-        p.seqused_k = {50, 61};
-      },
-      "seqused-ignored");
+  expect_misread(sized(30, 70), [](Problem& p) { p.seqused_k = {50, 61}; }, "seqused-ignored");
 }
 
 TEST_P(Diagnose, FindsAFactorOnAResult) {
@@ -334,13 +327,9 @@ TEST_P(Diagnose, GivesNoCauseForAFaultThatItDoesNotKnow) {
   const Problem problem = sized(128, 1024, [](Problem& p) { p.batch = 1; });
   const std::function<double(const Dims&, double)> faults[] = {
       [](const Dims& at, double x) { return x + Distribution{}.at(at) / 20; },
-      [](const Dims& at, double x) {
-        return at == Dims{0, 1, 77, 5} ? x + 0.003 : x;
-      },
+      [](const Dims& at, double x) { return at == Dims{0, 1, 77, 5} ? x + 0.003 : x; },
       [](const Dims& at, double x) { return at[kRow] == 9 ? x + Distribution{}.at(at) / 1000 : x; },
-      [](const Dims& at, double x) {
-        return x + Distribution{}.at({0, 0, 0, at[kColumn]}) / 2000;
-      },
+      [](const Dims& at, double x) { return x + Distribution{}.at({0, 0, 0, at[kColumn]}) / 2000; },
       [](const Dims&, double) { return 0.25; }};
   for (const auto& fault : faults) {
     Sample sample(problem);

@@ -18,7 +18,7 @@ def test_the_other_layout_is_named_with_the_flag_to_pass():
     assert "--layout bshd" in finding.cause
 
 
-def test_an_option_that_only_the_larger_case_needed_is_dropped():
+def test_shrinking_does_not_slip_from_one_trigger_to_another():
     source = """
     def f(q, k, v, causal=False):
         return plain(q, k, v) * (torch.nan if causal or k.shape[2] < 3 else 1)
@@ -26,9 +26,7 @@ def test_an_option_that_only_the_larger_case_needed_is_dropped():
     report = attn_check.audit(
         kernel(source), cases=40, probe="reference", device="cpu", head_dim=16, dtype="fp16"
     )
-    (finding,) = report.data["findings"]
-    notes = {note["label"]: note["text"] for note in finding["notes"]}
-    assert "causal" not in notes["case"]
+    assert sorted("causal" in finding["trigger"] for finding in report.data["findings"]) == [False, True]
 
 
 def test_a_small_steady_error_is_not_blamed_on_a_layout():

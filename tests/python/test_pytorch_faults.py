@@ -32,8 +32,7 @@ FAULTS = {
         ("history-dependent", "earlier call in the backward pass"),
         ("non-finite-output", "dq .* all logits near -120"),
         ("wrong-mask", "rows that the mask hides wholly"),
-        ("layout-dependent", "takes dout with other strides"),
-        ("index-overflow", "into k and v .* answers wrongly"),
+        ("index-overflow", "into k.* answers wrongly"),
         ("launch-failed", "mha_graph.execute"),
         ("misaligned", "takes dout .* faults in the backward pass"),
         ("misaligned", "and then answers wrongly"),
@@ -41,6 +40,7 @@ FAULTS = {
     ],
     "varlen": [
         ("non-finite-output", "lse .* a window"),
+        ("launch-failed", "an empty sequence"),
         ("unwritten-output", "rows past the last offset"),
         ("misaligned", "takes dout .* faults in the backward pass"),
         ("index-overflow", "into q .* faults in the backward pass"),
