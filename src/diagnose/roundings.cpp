@@ -10,6 +10,8 @@
 namespace attn::diagnosis {
 namespace {
 
+/// Of dP - D times Q or K, at logits of some hundreds.
+constexpr double kTermsOfTinyWeights = 256;
 constexpr std::array kOperands{Role::q, Role::k, Role::v, Role::dout};
 
 /// Rounds `role` times `factor` to the problem's dtype, and takes the factor out of the scale. `used` is the
@@ -151,6 +153,10 @@ void allow_rounded_scores(Reading& reading) {
   reading.model.score = 1.5 * unit_roundoff(reading.problem.dtype);
   // A score near 0 that is the sum of large terms keeps the errors of these.
   reading.model.probability *= 2;
+  // A score that is off by several units changes its weight many times over. Weights below e^-20 do not make
+  // a gradient unchecked, and one that is made of them alone is as far off.
+  reading.model.output_underflow =
+      std::max(reading.model.output_underflow, std::exp(-20.0) * kTermsOfTinyWeights);
 }
 
 void allow_narrow_sums(Reading& reading, Inputs inputs) {

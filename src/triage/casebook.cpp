@@ -178,7 +178,7 @@ bool Casebook::explains(Failure& known, Failure& sighting) {
     const Observation left =
         lab_.with_patience(lab_.patience_for(sighting), [&] { return lab_.examine_changed(rest); });
     if (rest != sighting.trial && left.failed() && look_alike(now, symptom_of(left)) &&
-        !is_far_larger(now, symptom_of(left))) {
+        (!is_far_larger(now, symptom_of(left)) || differ_in_cause(before, symptom_of(left)))) {
       sighting = {.trial = rest, .observation = left};
       return false;
     }

@@ -1,6 +1,7 @@
 #include "triage/failure.hpp"
 
 #include <algorithm>
+#include <cmath>
 
 #include "core/thresholds.hpp"
 
@@ -61,6 +62,11 @@ bool is_far_larger(const Symptom& a, const Symptom& b) {
   if (a.size->keys > 0 && b.size->keys > 0) return a.size->keys > kFarLarger * b.size->keys;
   // A mask that is wrong beside a right output has no error to compare.
   if (b.size->elements == 0) return false;
+  // The same few wrong elements are a larger share of a smaller result.
+  const auto each = [](const Size& size) { return size.error / std::sqrt(size.share); };
+  if (static_cast<double>(a.size->elements) <= kFarLarger * static_cast<double>(b.size->elements) &&
+      a.size->share > kFarLarger * b.size->share && each(*a.size) <= kFarLarger * each(*b.size))
+    return false;
   // The LSE has a scale of its own.
   if (a.tensor && a.tensor != b.tensor && (a.tensor == Role::lse || b.tensor == Role::lse))
     return b.excess[*a.tensor] > 0 &&

@@ -86,15 +86,18 @@ constexpr Rule kRules[] = {
              found.failure.blamed() == Trait::other_strides && found.symptom.manner == Manner::values &&
              found.symptom.pass == known.symptom.pass;
     },
-    // A race can go the same way for a while, or strike one of dozens of steps. One in the forward pass
+    // A race can go the same way for a while, or seem to need a poison or a step. One in the forward pass
     // spoils
     // all that follows it.
     [](const Side& found, const Side& known) {
       if (known.symptom.code != Code::race || known.symptom.pass > found.symptom.pass) return false;
       const bool needs_only_sizes = std::ranges::all_of(
           found.needs, [](Trait trait) { return rule_of(trait).kind == TraitRule::Kind::size; });
+      const std::optional<Trait> blamed = found.failure.blamed();
+      const bool by_chance =
+          blamed && (blamed == Trait::earlier_steps || rule_of(*blamed).kind == TraitRule::Kind::poison);
       const bool is_unexplained = found.symptom.manner == Manner::values && !found.symptom.cause;
-      return (is_unexplained && (needs_only_sizes || found.failure.blamed() == Trait::earlier_steps)) ||
+      return (is_unexplained && (needs_only_sizes || by_chance)) ||
              (found.symptom.code == Code::race &&
               found.failure.observation.reruns.differing[Role::out] > 0) ||
              (found.symptom.code == Code::bad_dropout && found.symptom.detail == kUnrepeatableDropout);

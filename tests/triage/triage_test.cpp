@@ -1,6 +1,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <cmath>
 
 #include "report/needs.hpp"
 #include "tests/fake_runner.hpp"
@@ -202,6 +203,16 @@ TEST(Triage, OnlyTheEarlierCallThatMattersIsKeptAlthoughTheCallCrashesAlone) {
   const Finding finding = findings_of(runner, {trial}).at(0);
   EXPECT_EQ(finding.code, Code::history_dependent);
   EXPECT_EQ(trial_from_json_text(finding.trial).earlier.size(), 1);
+}
+
+TEST(Triage, OneWrongElementIsOneFaultInAnySize) {
+  const auto behaviour = [](const Trial& t) {
+    const double share = 1 / static_cast<double>(count_of(t.problem().shape_of(Role::out)));
+    Observation observation = wrong(std::sqrt(share));
+    observation.finding->size = {std::sqrt(share), std::sqrt(share), 1, share};
+    return observation;
+  };
+  EXPECT_EQ(findings_of(behaviour, {usual(), usual([](Trial& t) { t.problem().q_len = 1; })}).size(), 1);
 }
 
 TEST(Triage, ATailIsOneFaultInPackedSequencesToo) {
