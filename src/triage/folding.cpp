@@ -96,7 +96,8 @@ constexpr Rule kRules[] = {
       const std::optional<Trait> blamed = found.failure.blamed();
       const bool by_chance =
           blamed && (blamed == Trait::earlier_steps || rule_of(*blamed).kind == TraitRule::Kind::poison);
-      const bool is_unexplained = found.symptom.manner == Manner::values && !found.symptom.cause;
+      const bool is_unexplained =
+          found.symptom.manner == Manner::values && (!found.symptom.cause || found.symptom.has_pattern());
       return (is_unexplained && (needs_only_sizes || by_chance)) ||
              (found.symptom.code == Code::race &&
               found.failure.observation.reruns.differing[Role::out] > 0) ||
