@@ -73,14 +73,6 @@ std::string change_of(Role role, const Dims& index, double value) {
   return fmt::format("({}, {}, {})", literal(name_of(role)), tuple(index), number(value));
 }
 
-Tensors views_of(const Trial& trial) {
-  Tensors views;
-  for (const Role role : kRoles) {
-    if (trial.problem().uses(role)) views[role] = view_of(trial, role);
-  }
-  return views;
-}
-
 /// The steps of a stepwise trial follow from the recipe, whatever a file holds of the last.
 bool reads_file(const Trial& trial) { return trial.subject.source && !trial.stepwise; }
 

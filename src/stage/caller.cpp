@@ -357,11 +357,7 @@ AttnStatus Caller::deliver(int32_t output, const AttnTensor* tensor) {
 
 std::string Caller::python_source(const Trial& trial) {
   if (kernel_.python_source == nullptr) return {};
-  Tensors tensors;
-  for (const Role role : kRoles) {
-    if (trial.problem().uses(role)) tensors[role] = view_of(trial, role);
-  }
-  describe_call(trial, tensors);
+  describe_call(trial, views_of(trial));
   return kernel_.python_source(kernel_.self, &call_) == ATTN_OK ? message_.data() : "";
 }
 

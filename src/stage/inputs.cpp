@@ -27,6 +27,14 @@ TensorView element_of(TensorView tensor, const Dims& index) {
 
 }  // namespace
 
+Tensors views_of(const Trial& trial) {
+  Tensors views;
+  for (const Role role : kRoles) {
+    if (trial.problem().uses(role)) views[role] = view_of(trial, role);
+  }
+  return views;
+}
+
 std::vector<Change> changes_of(const Recipe& recipe, int64_t edit, const Tensors& tensors) {
   constexpr int kElements = 3;
   const Role role = std::array{Role::q, Role::k, Role::v}.at(edit % 3);

@@ -6,6 +6,9 @@
 
 namespace attn {
 
+/// Every tensor of the trial as the kernel will get it, without its address.
+Tensors views_of(const Trial& trial);
+
 struct Change {
   Role role;
   Dims index;
