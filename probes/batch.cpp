@@ -1,9 +1,11 @@
+#include <algorithm>
+
 #include "probes/registry.hpp"
 
 namespace attn {
 namespace {
 
-std::vector<Trial> derive(const Trial& base, const Scope& /*scope*/, Random& random) {
+std::vector<Trial> derive(const Trial& base, const Scope& scope, Random& random) {
   if (base.problem().ragged() || base.problem().dropout > 0) return {};
   Trial trial = base;
   trial.first_entry = true;
@@ -12,6 +14,13 @@ std::vector<Trial> derive(const Trial& base, const Scope& /*scope*/, Random& ran
   Variations variations(trial);
   variations.add().problem().batch = random.pick({4, 9});
   if (base.problem().batch > 1) variations.add();
+  // Alone, one head leaves the device idle, so kernels split its keys. Beside many others they do not.
+  Problem& thin = variations.add().problem();
+  thin.batch = 67;
+  thin.heads = thin.kv_heads = 1;
+  thin.q_len = std::min(thin.q_len, length_from(17, scope.abilities));
+  thin.kv_len = length_from(2049, scope.abilities);
+  thin.causal = thin.causal && (scope.abilities.built_in & ATTN_CAUSAL) != 0;
   return std::move(variations).in_order();
 }
 

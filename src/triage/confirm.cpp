@@ -116,7 +116,12 @@ bool confirm(Lab& lab, Failure& failure, std::vector<Trial> history, const Failu
   if (!repeats) runner.restart();
   if (repeats || (poisoned != plain && lab.attempt(failure, plain, Likeness::loose) == Attempt::holds)) {
     const bool may_vary = !failure.observation.figures.empty() && bytes_of(plain) < int64_t{4} << 30;
-    return !(may_vary && shows_race(runner, failure, 8, 1));
+    // Other programs on the card wipe the poison from shared memory at random, which is no race.
+    Failure wiped = failure;
+    if (int& byte = wiped.trial.poison[Area::shared_memory]; byte != Poison::kLeftAlone) byte = 0;
+    if (!may_vary || !shows_race(runner, wiped, 8, 1)) return true;
+    failure = wiped;
+    return false;
   }
   if (flaky != nullptr) {
     failure = *flaky;
