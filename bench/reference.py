@@ -1,5 +1,6 @@
 """The reference with its allowances, beside PyTorch's fp64 math attention."""
 
+import json
 import sys
 from pathlib import Path
 
@@ -40,12 +41,12 @@ def time_ours(reference: Reference, inputs: Inputs, repeats: int = 5, **options:
     return median_seconds(reference.start, repeats)
 
 
-def extra_bytes(reference: Reference, inputs: Inputs) -> int:
+def extra_bytes(reference: Reference, inputs: Inputs, **options: object) -> int:
     """What a call takes from the driver beyond its results. The pool keeps its scratch until a wait."""
     reference.release()
     torch.cuda.synchronize()
     before = torch.cuda.mem_get_info()[0]
-    reference.prepare(inputs, causal=True)
+    reference.prepare(inputs, False, **(options or {"causal": True}))
     reference.start()
     taken = before - torch.cuda.mem_get_info()[0]
     torch.cuda.synchronize()
@@ -68,6 +69,31 @@ def bench_training_shape(reference: Reference) -> None:
         sizes = (f"{size / GIB:.2f} GiB" for size in (extra, peer))
         print_row(what + ", extra memory", *sizes, f"{peer / extra:.0f}x", "under 1 GiB", extra < GIB)
         torch.cuda.empty_cache()
+
+
+def bench_functions(reference: Reference) -> None:
+    """Beside our own plain causal path."""
+    from attn_check._tracing import trace
+
+    length = 8192
+    inputs = normal_inputs((16, 8, length, 128), backward=False)
+    table = torch.randn(8, 2 * length)
+    relative = json.loads(trace("score_mod", lambda score, b, h, q, k: score + table[h, q - k + length]))
+
+    def documents(size: int) -> object:
+        ids = (torch.arange(length) + torch.arange(16)[:, None]) // size
+        return json.loads(trace("mask_mod", lambda b, h, q, k: (ids[b, q] == ids[b, k]) & (k <= q)))
+
+    plain = time_ours(reference, inputs, repeats=3, causal=True)
+    both = {"mask_mod": documents(2 * length), "score_mod": relative}
+    print_speed(
+        "mask and score functions, as many pairs seen", time_ours(reference, inputs, 3, **both), plain, 0.5
+    )
+    extra = extra_bytes(reference, inputs, **both)
+    print_row("the same, extra memory", f"{extra / GIB:.2f} GiB", "", "", "under 1 GiB", extra < GIB)
+    short = time_ours(reference, inputs, 3, mask_mod=documents(512))
+    print_speed("documents of 512: a sixteenth of the pairs", short, plain, 8)
+    reference.release()
 
 
 def bench_growth(reference: Reference) -> None:
@@ -123,7 +149,7 @@ def main() -> None:
     print_speed("CPU reference 1,8,2048,128", ours, median_seconds(lambda: run_peer(inputs)), 1)
     if has_gpu("GPU reference"):
         reference = Reference("cuda")
-        for bench in (bench_small, bench_training_shape, bench_growth, bench_paged_decode):
+        for bench in (bench_small, bench_training_shape, bench_functions, bench_growth, bench_paged_decode):
             bench(reference)
 
 

@@ -15,6 +15,7 @@ add_library(attn_check SHARED
   output.cpp
   sanitize.cpp
   sweep.cpp
+  tracing.cpp
 )
 target_link_libraries(attn_check PRIVATE
   attn_capture

@@ -36,8 +36,12 @@ void Arguments::flag(const std::string& name, bool& target, const std::string& h
 }
 
 void Arguments::flag(const std::string& name, std::optional<bool>& target, const std::string& help) {
-  app_.add_flag_callback(name, [&target] { target = true; }, help)->group(group_);
-  app_.add_flag_callback("--no-" + name.substr(2), [&target] { target = false; })->group("");
+  flag(name, [&target](bool on) { target = on; }, help);
+}
+
+void Arguments::flag(const std::string& name, const std::function<void(bool)>& set, const std::string& help) {
+  app_.add_flag_callback(name, [set] { set(true); }, help)->group(group_);
+  app_.add_flag_callback("--no-" + name.substr(2), [set] { set(false); })->group("");
 }
 
 void Arguments::option(const std::string& name, const std::string& value, std::string& target,

@@ -24,9 +24,10 @@ class Arguments {
   /// The heading under which the help lists the flags that follow.
   void group(const std::string& heading) { group_ = heading; }
   void switch_on(const std::string& name, bool& target, const std::string& help);
-  /// These two also declare the --no- form.
+  /// These three also declare the --no- form.
   void flag(const std::string& name, bool& target, const std::string& help);
   void flag(const std::string& name, std::optional<bool>& target, const std::string& help);
+  void flag(const std::string& name, const std::function<void(bool)>& set, const std::string& help);
   void option(const std::string& name, const std::string& value, std::string& target,
               const std::string& help);
   /// `parse` is called for each use of the option, and throws InputError.

@@ -47,7 +47,7 @@ Action declare_audit(Arguments& arguments) {
   declare_layout(arguments, flags->layout);
   flags->kernel.declare(arguments, true);
   declare_probes(arguments, options.probes);
-  declare_problem(arguments, options.pins, true);
+  declare_problem(arguments, options.pins, true, flags->kernel.python);
   flags->output.declare(arguments);
   arguments.group("");  // Hidden: `sanitize` passes it.
   arguments.option("--for-sanitizer", "LOG", flags->kernel.options.sanitizer_log, "");

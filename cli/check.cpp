@@ -94,9 +94,9 @@ Action declare_check(Arguments& arguments) {
   const auto flags = std::make_shared<CheckFlags>();
   arguments.words("files", flags->source.files,
                   "Files or folders of saved tensors; without them, inputs are generated");
-  declare_problem(arguments, flags->pins, false);
-  declare_files(arguments, flags->source.options);
   flags->kernel.declare(arguments, false);
+  declare_problem(arguments, flags->pins, false, flags->kernel.python);
+  declare_files(arguments, flags->source.options);
   declare_probes(arguments, flags->probes);
   flags->output.declare(arguments);
   return

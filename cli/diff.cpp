@@ -14,6 +14,7 @@ namespace {
 struct DiffFlags {
   std::vector<std::string> paths;
   std::string device;
+  std::string python;
   Pins pins;
   ReadOptions options;
   OutputFlags output;
@@ -34,7 +35,9 @@ Action declare_diff(Arguments& arguments) {
   arguments.words("sets", flags->paths, "Two files or folders of saved tensors");
   arguments.option("--device", "cpu|cuda[:N]", flags->device,
                    "For the reference (default: a GPU, if there is one)");
-  declare_problem(arguments, flags->pins, false);
+  arguments.option("--python", "PATH", flags->python,
+                   "Traces mask and score functions (default: the active one)");
+  declare_problem(arguments, flags->pins, false, flags->python);
   declare_files(arguments, flags->options);
   flags->output.declare(arguments);
   return [flags] { return flags->output.publish("diff", [&](Report& report) { run_diff(*flags, report); }); };

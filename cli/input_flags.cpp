@@ -5,7 +5,9 @@
 
 #include <algorithm>
 
+#include "cli/tracing.hpp"
 #include "core/error.hpp"
+#include "core/text.hpp"
 
 namespace attn {
 namespace {
@@ -26,28 +28,55 @@ Dims parse_shape(Text text) {
   return {parse_size(parts[0]), parse_size(parts[1]), parse_size(parts[2]), parse_size(parts[3])};
 }
 
-std::array<int64_t, 2> parse_window(Text text) {
-  const std::vector<std::string> parts = split(text, ',');
-  if (parts.size() != 2) throw InputError(fmt::format("'{}' is not of the form L,R; -1 is unbounded", text));
-  return {parse_integer(parts[0], -1), parse_integer(parts[1], -1)};
+std::string dtype_names() {
+  std::vector<std::string> names;
+  for (const DType dtype : operand_dtypes()) names.emplace_back(name_of(dtype));
+  return listed(names);
 }
 
 DType parse_float_dtype(Text text) {
   const std::optional<DType> dtype = parse_dtype(text);
-  if (!dtype || *dtype > DType::e4m3)
-    throw InputError(fmt::format("'{}' is none of fp32, fp16, bf16 and fp8", text));
+  if (!dtype || !format_of(*dtype).result)
+    throw InputError(fmt::format("'{}' is none of {}", text, dtype_names()));
   return *dtype;
 }
 
-double parse_softcap(Text text) {
-  if (parse_number(text) < 0) throw InputError(fmt::format("{} is negative", text));
-  return parse_number(text);
+Setting parse_setting(const Option& option, Text text, Text python) {
+  Given given{.text = option.form() == Option::Form::function ? traced_function(option, text, python) : text};
+  if (option.form() == Option::Form::numbers) {
+    const std::vector<std::string> parts = split(text, ',');
+    if (parts.size() != option.members.size())
+      throw InputError(fmt::format("'{}' is not of the form {}", text, option.placeholder));
+    for (const std::string& part : parts) given.numbers.push_back(parse_number(part));
+  }
+  Setting setting{&option};
+  option.read(given, setting.holder);
+  return setting;
 }
 
-double parse_rate(Text text) {
-  const double rate = parse_number(text);
-  if (rate < 0 || rate >= 1) throw InputError(fmt::format("{} is not at least 0 and below 1", text));
-  return rate;
+void declare_option(Arguments& arguments, const Option& option, Pins& pins, bool lists,
+                    const std::string& python) {
+  const auto forget = [&option, &pins] {
+    std::erase_if(pins.options, [&](const Setting& setting) { return setting.option == &option; });
+  };
+  if (option.form() == Option::Form::on_off) {
+    const auto set = [&option, &pins, forget](bool on) {
+      forget();
+      option.read({{on ? 1.0 : 0.0}}, pins.options.emplace_back(Setting{&option}).holder);
+    };
+    return arguments.flag(option.flag(), set, option.help);
+  }
+  const bool has_list = lists && option.form() != Option::Form::choice;
+  const bool splits = option.form() == Option::Form::numbers && option.members.size() == 1;
+  const auto add = [&option, &pins, &python, forget, has_list, splits](Text text) {
+    const std::vector<std::string> parts = splits ? split(text, ',') : std::vector{text};
+    if (!has_list && parts.size() > 1) throw InputError("only audit takes a list of values");
+    if (!has_list) forget();
+    for (const std::string& part : parts) pins.options.push_back(parse_setting(option, part, python));
+  };
+  std::string form = option.placeholder;
+  for (const char* choice : option.choices) form.append(form.empty() ? "" : "|").append(parts_of(choice)[0]);
+  arguments.option(option.flag(), form + (has_list && splits ? ",.." : ""), add, option.help);
 }
 
 /// The position of the text among the choices.
@@ -60,10 +89,10 @@ int parse_choice(Text text, const std::vector<std::string>& choices) {
 
 }  // namespace
 
-void declare_problem(Arguments& arguments, Pins& pins, bool lists) {
+void declare_problem(Arguments& arguments, Pins& pins, bool lists, const std::string& python) {
   // Where one value has commas of its own, a list is made by repeating the flag.
   const auto values = [&](const char* name, std::string_view value, auto& target, auto parse,
-                          const char* help) {
+                          const std::string& help) {
     const bool splits = value.find(',') == std::string_view::npos;
     const auto add = [&target, parse, splits, lists](Text text) {
       const std::vector<std::string> parts = splits ? split(text, ',') : std::vector{text};
@@ -80,26 +109,10 @@ void declare_problem(Arguments& arguments, Pins& pins, bool lists) {
   values("--kv-heads", "N", pins.kv_heads, parse_size, "Heads of K and V");
   values("--head-dim", "N", pins.head_dims, parse_size, "Head size");
   values("--v-dim", "N", pins.v_dims, parse_size, "Head size of V");
-  values("--dtype", "DTYPE", pins.dtypes, parse_float_dtype, "fp32, fp16, bf16 or fp8");
-  arguments.flag("--causal", pins.causal, "Queries see no later key");
-  arguments.option(
-      "--align", "top-left|bottom-right",
-      [&](Text text) { pins.align = static_cast<Align>(parse_choice(text, {"top-left", "bottom-right"})); },
-      "Where the diagonal lies when the lengths differ");
-  values("--window", "L,R", pins.windows, parse_window,
-         "Keys seen left and right of the diagonal; -1 is unbounded");
-  values("--scale", "X", pins.scales, parse_number, "Of the logits (default: 1/sqrt(head size))");
-  values("--softcap", "X", pins.softcaps, parse_softcap, "Logits become X * tanh(logit / X)");
-  values("--dropout", "P", pins.dropouts, parse_rate, "The share of weights that are dropped");
-  arguments.flag("--backward", pins.backward, "Check the gradients too");
-  arguments.option(
-      "--lse-base", "e|2", [&](Text text) { pins.lse_base_2 = parse_choice(text, {"e", "2"}) == 1; },
-      "The base of the log-sum-exp");
-  arguments.option(
-      "--kv-head-order", "grouped|modulo",
-      [&](Text text) { pins.kv_head_modulo = parse_choice(text, {"grouped", "modulo"}) == 1; },
-      "Head h reads KV head h / group size (default), or h mod the number of KV heads");
-  arguments.flag("--mask-inverted", pins.mask_inverted, "In a boolean mask, true hides a key");
+  values("--dtype", "DTYPE", pins.dtypes, parse_float_dtype, "One of " + dtype_names());
+  for (const Option* option : kOptions) {
+    if (option->form() != Option::Form::none) declare_option(arguments, *option, pins, lists, python);
+  }
 }
 
 void declare_layout(Arguments& arguments, std::optional<Layout>& layout) {

@@ -1,13 +1,14 @@
 #pragma once
 
+#include "attention/read_options.hpp"
 #include "cli/arguments.hpp"
-#include "core/read_options.hpp"
 #include "explore/pins.hpp"
 
 namespace attn {
 
-/// The flags that state a problem. Only with `lists` may one have several values.
-void declare_problem(Arguments& arguments, Pins& pins, bool lists);
+/// The flags that state a problem. Only with `lists` may one have several values. `python` traces functions,
+/// and must be the target of a flag that was declared earlier.
+void declare_problem(Arguments& arguments, Pins& pins, bool lists, const std::string& python);
 
 /// --layout, which files and Python kernels share.
 void declare_layout(Arguments& arguments, std::optional<Layout>& layout);

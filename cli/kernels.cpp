@@ -1,9 +1,9 @@
 #include <fmt/format.h>
 
 #include "cli/commands.hpp"
-#include "plugin/abilities.hpp"
 #include "plugin/loader.hpp"
 #include "runner/process.hpp"
+#include "trial/abilities.hpp"
 
 namespace attn {
 namespace {

@@ -5,6 +5,7 @@
 #include <memory>
 #include <utility>
 
+#include "attention/option.hpp"
 #include "cli/commands.hpp"
 #include "cli/output.hpp"
 #include "core/error.hpp"
@@ -21,12 +22,10 @@ using sanitizer::Outcome;
 using sanitizer::Session;
 using Words = std::vector<std::string>;
 
-/// The flags of `audit` that say how to call a kernel, and on what.
-constexpr std::array kAuditOptions{"--cases",    "--seed",          "--device",   "--out",      "--shape",
-                                   "--kv-len",   "--kv-heads",      "--head-dim", "--v-dim",    "--dtype",
-                                   "--align",    "--window",        "--scale",    "--softcap",  "--dropout",
-                                   "--lse-base", "--kv-head-order", "--layout",   "--requires", "--call",
-                                   "--arg",      "--python"};
+/// The flags of `audit` that say how to call a kernel, and on what, beside the options.
+constexpr std::array kAuditOptions{"--cases",  "--seed",     "--device",   "--out",   "--shape",
+                                   "--kv-len", "--kv-heads", "--head-dim", "--v-dim", "--dtype",
+                                   "--layout", "--requires", "--call",     "--arg",   "--python"};
 
 struct SanitizeFlags {
   Words program;
@@ -35,9 +34,6 @@ struct SanitizeFlags {
   Words tools;
   sanitizer::Options options;
   Words for_audit;
-  std::optional<bool> causal;
-  std::optional<bool> backward;
-  std::optional<bool> mask_inverted;
   OutputFlags output;
 };
 
@@ -61,9 +57,6 @@ auto adding_name_to(Words& parts) {
 }
 
 void complete(SanitizeFlags& flags) {
-  if (flags.causal) flags.for_audit.emplace_back(*flags.causal ? "--causal" : "--no-causal");
-  if (flags.backward) flags.for_audit.emplace_back(*flags.backward ? "--backward" : "--no-backward");
-  if (flags.mask_inverted == true) flags.for_audit.emplace_back("--mask-inverted");
   if (int{!flags.program.empty()} + int{!flags.from.empty()} + int{!flags.kernel.empty()} != 1) {
     throw InputError("sanitize takes one of --kernel K, --from REPORT.xml... and -- PROGRAM ARGS...");
   }
@@ -191,16 +184,21 @@ void declare_run(Arguments& arguments, SanitizeFlags& flags) {
   arguments.option("--sanitizer", "PATH", options.sanitizer, "The compute-sanitizer to use");
 
   arguments.group("With --kernel");
-  for (const char* name : kAuditOptions) {
+  Words names(kAuditOptions.begin(), kAuditOptions.end());
+  for (const Option* option : kOptions) {
+    if (option->form() > Option::Form::on_off) names.push_back(option->flag());
+    if (option->form() != Option::Form::on_off) continue;
+    const auto pass_on = [&flags, name = option->flag()](bool on) {
+      flags.for_audit.push_back(on ? name : "--no-" + name.substr(2));
+    };
+    arguments.flag(option->flag(), pass_on, "As in audit");
+  }
+  for (const std::string& name : names) {
     const auto pass_on = [&flags, name](const std::string& text) {
       flags.for_audit.insert(flags.for_audit.end(), {name, text});
     };
-    arguments.option(name, "VALUE", pass_on,
-                     name == kAuditOptions[0] ? "As in audit (default: 12)" : "As in audit");
+    arguments.option(name, "VALUE", pass_on, name == names[0] ? "As in audit (default: 12)" : "As in audit");
   }
-  arguments.flag("--causal", flags.causal, "As in audit");
-  arguments.flag("--backward", flags.backward, "As in audit");
-  arguments.flag("--mask-inverted", flags.mask_inverted, "As in audit");
 }
 
 }  // namespace

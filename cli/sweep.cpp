@@ -71,7 +71,7 @@ Action declare_sweep(Arguments& arguments) {
   arguments.flag("--disturb", options.disturb,
                  "Vary load, cache, addresses and poison between reruns (default: on)");
   flags->kernel.declare(arguments, true);
-  declare_problem(arguments, flags->pins, false);
+  declare_problem(arguments, flags->pins, false, flags->kernel.python);
   declare_files(arguments, flags->source.options);
   flags->output.declare(arguments);
   return

@@ -42,10 +42,11 @@ void add_steps(std::vector<Trial>& trials, Trial trial) {
 /// A path for inference is apt to forget an option, so all are on that go with each other.
 Trial with_options(Trial trial, const Abilities& abilities) {
   Problem& p = trial.problem();
-  if (abilities.has(ATTN_CAUSAL) && !p.bias) p.causal = true;
-  if (abilities.has(ATTN_SCALE) && !p.scale) p.scale = 1.5 * p.softmax_scale();
-  if (abilities.has(ATTN_SOFTCAP) && p.softcap == 0) p.softcap = 5;
-  if (abilities.has(ATTN_WINDOW) && !p.windowed()) p.window_left = 31;
+  for (const Option* option : kOptions) {
+    const bool is_wanted =
+        option->mixes && option->goes_with(p) && !(option == &kCausal && (p.bias || p.mask_mod));
+    if (is_wanted && abilities.has(option->feature) && !option->is_on(p)) option->usual(p);
+  }
   return trial;
 }
 
@@ -56,7 +57,7 @@ std::vector<Trial> derive(const Trial& base, const Scope& scope, Random& random)
   forward.mask_reading = MaskReading::never;
   problem.backward = false;
   Trial both = forward;
-  both.problem().backward = abilities.backward && !problem.paged() && problem.dtype != DType::e4m3;
+  both.problem().backward = abilities.backward && problem.can_have_gradients();
 
   std::vector<Trial> trials;
   const auto add_modes = [&](Trial trial) {

@@ -21,7 +21,7 @@ std::vector<Trial> derive(const Trial& base, const Scope& scope, Random& random)
   }
   variations.add();
   std::vector<Trial> trials = std::move(variations).in_order();
-  return p.dtype == DType::e4m3 ? std::vector<Trial>{} : trials;
+  return is_scaled(p.dtype) ? std::vector<Trial>{} : trials;
 }
 
 }  // namespace

@@ -19,10 +19,14 @@ std::vector<Trial> derive(const Trial& base, const Scope& scope, Random& random)
     trial.earlier = {generated_like(base)};
     trial.placements[role] = other;
   }
-  if (abilities.has(ATTN_CAUSAL)) after().problem().causal = !problem.causal;
-  if (abilities.has(ATTN_SCALE)) after().problem().scale = 2 * problem.softmax_scale();
-  if (abilities.has(ATTN_WINDOW)) after().problem().window_left = problem.window_left + 7;
-  if (abilities.has(ATTN_SOFTCAP)) after().problem().softcap = problem.softcap + 1;
+  for (const Option* option : kOptions) {
+    if (option->chance == 0 || option->form() == Option::Form::none || !abilities.has(option->feature) ||
+        !option->goes_with(problem))
+      continue;
+    Problem& other = after().problem();
+    option->turn_on(other, random);
+    if (option->agree(other, problem)) option->turn_off(other);
+  }
   if (size_of(problem.dtype) == 2 && !problem.bias)
     after().problem().dtype = problem.dtype == DType::f16 ? DType::bf16 : DType::f16;
   if (!problem.ragged()) {

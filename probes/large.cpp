@@ -17,7 +17,7 @@ std::vector<Trial> derive(const Trial& base, const Scope& scope, Random& /*rando
   p.dropout = 0;
   std::vector<Trial> trials;
   for (const bool backward : {false, true}) {
-    if (backward && (!scope.gpu || !scope.abilities.backward || p.dtype == DType::e4m3)) break;
+    if (backward && (!scope.gpu || !scope.abilities.backward || is_scaled(p.dtype))) break;
     p.backward = backward;
     for (const int bits : {32, 31}) {
       // A tenth of the entries lie past the limit.

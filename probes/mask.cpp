@@ -12,6 +12,14 @@ std::vector<Trial> derive(const Trial& base, const Scope& scope, Random& random)
   if (scope.abilities.has(ATTN_CAUSAL)) variations.add().problem().causal = !base.problem().causal;
   if (scope.abilities.has(ATTN_WINDOW))
     variations.add().problem().window_left = random.between(0, base.problem().kv_len / 2);
+  // Masks of other kinds, each by itself.
+  for (const Option* option : kOptions) {
+    const bool is_other = option->effect == Option::Effect::hides && !option->mixes;
+    if (!is_other || !scope.abilities.has(option->feature)) continue;
+    Problem& masked = variations.add().problem();
+    masked.causal = (scope.abilities.built_in & ATTN_CAUSAL) != 0;
+    option->turn_on(masked, random);
+  }
   return std::move(variations).in_order();
 }
 

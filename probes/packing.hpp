@@ -1,7 +1,7 @@
 #pragma once
 
 #include "core/random.hpp"
-#include "plugin/abilities.hpp"
+#include "trial/abilities.hpp"
 
 namespace attn {
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "core/random.hpp"
-#include "plugin/runner.hpp"
+#include "trial/runner.hpp"
 
 namespace attn {
 

@@ -12,7 +12,7 @@ class Sizes {
     base_.subject.recipe = {.seed = base.subject.recipe.seed};
     Problem& p = base_.problem();
     p.bias.reset();
-    p.backward = abilities_.backward && !p.paged() && p.dtype != DType::e4m3;
+    p.backward = abilities_.backward && p.can_have_gradients();
     p.causal = p.causal && !abilities_.has(ATTN_CAUSAL);
   }
 

@@ -2,7 +2,7 @@
 
 #include <functional>
 
-#include "plugin/runner.hpp"
+#include "trial/runner.hpp"
 
 namespace attn {
 

@@ -63,7 +63,7 @@ struct Band {
   bool bottom_right;
 
   static Band of(const AttnCall& call) {
-    const int64_t all = call.q_len + call.kv_len;
+    const int64_t all = call.q_len + call.kv_len + (call.diagonal != nullptr ? std::abs(*call.diagonal) : 0);
     const auto reach = [all](int64_t window) { return window < 0 ? all : std::min(window, all); };
     return {reach(call.window_left), call.causal != 0 ? 0 : reach(call.window_right), call.bottom_right != 0};
   }

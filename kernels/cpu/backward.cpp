@@ -1,5 +1,5 @@
 // P is recomputed from LSE, tile by tile, and twice: once along the rows for dQ and once along the keys for
-// dK and dV. Each gradient element thus has one writer and one order of summation.
+// dK and dV. Each gradient element thus has one writer and one order of summation. A third sweep gives dbias.
 #include "kernels/cpu/scores.hpp"
 
 namespace attn::kernels::cpu {
@@ -68,7 +68,58 @@ class Backward {
     }
   }
 
+  /// The gradient of one matrix of the bias, summed over all that share it.
+  void bias_matrix(int64_t task) {
+    const Rows dbias(call_.dbias, job_.defect);
+    const auto place = [&](int axis, int64_t index) { return dbias.size(axis) == 1 ? 0 : index; };
+    const int64_t batch = task / dbias.size(1);
+    const int64_t index = task % dbias.size(1);
+    std::vector<float> sums(dbias.size(2) * dbias.size(3));
+    for (int64_t i = 0; i < call_.batch * call_.heads; ++i) {
+      if (place(0, i / call_.heads) != batch || place(1, i % call_.heads) != index) continue;
+      if (job_.has(Defect::dbias_not_summed)) std::ranges::fill(sums, 0.F);
+      for_each_logit_gradient(job_.head(i / call_.heads, i % call_.heads),
+                              [&](int64_t row, int64_t key, float term) {
+                                sums[place(2, row) * dbias.size(3) + place(3, key)] += term;
+                              });
+    }
+    for (int64_t row = 0; row < dbias.size(2); ++row)
+      dbias.write({batch, index, row}, sums.data() + row * dbias.size(3), 1, 1);
+  }
+
+  /// A sink is a key whose dP is 0.
+  void sink(int64_t index) {
+    const double logit = Rows(call_.sinks, job_.defect).get({0, index, 0});
+    double sum = 0;
+    for (int64_t sequence = 0; sequence < call_.batch && logit != kMasked; ++sequence) {
+      const Head head = job_.head(sequence, index);
+      for (int64_t first = 0; first < head.queries.length; first += kTile) {
+        load_rows(head, block_from(first, head.queries));
+        for (int64_t i = 0; i < scores_.rows.size(); ++i) sum -= std::exp(logit - lse_[i]) * deltas()[i];
+      }
+    }
+    if (job_.has(Defect::sink_ignored)) sum = 0;
+    Rows(call_.dsinks, job_.defect)
+        .set({0, index, 0}, 0, static_cast<float>(job_.has(Defect::dsinks_sign) ? -sum : sum));
+  }
+
  private:
+  template <class Add>
+  void for_each_logit_gradient(const Head& head, const Add& add) {
+    for (int64_t first = 0; first < head.queries.length; first += kTile) {
+      load_rows(head, block_from(first, head.queries));
+      const Range visible = scores_.visible_keys(head, scores_.rows);
+      const int64_t end = std::min(visible.end, head.keys.length);
+      for (int64_t key = visible.begin; key < end; key += kTile) {
+        differentiate({key, std::min(key + kTile, end)}, false);
+        for (int64_t j = 0; j < scores_.keys.size(); ++j) {
+          for (int64_t i = 0; i < scores_.rows.size(); ++i)
+            add(first + i, key + j, ds_[j * scores_.width + i]);
+        }
+      }
+    }
+  }
+
   static Range block_from(int64_t first, Extent extent) {
     return {first, std::min(first + kTile, extent.length)};
   }
@@ -90,8 +141,8 @@ class Backward {
     }
   }
 
-  /// Fills `p_`, after dropout, and `ds_`, without the scale.
-  void differentiate(Range keys) {
+  /// Fills `p_`, after dropout, and `ds_`, without the scale: by the products, or else by the logits.
+  void differentiate(Range keys, bool by_products = true) {
     scores_.compute(keys);
     const int64_t width = scores_.width;
     exp_shifted(p_.data(), scores_.values.data(), lse_.data(), keys.size(), width);
@@ -103,7 +154,7 @@ class Backward {
     const int64_t rows = scores_.rows.size();
     for (int64_t j = 0; j < keys.size(); ++j) {
       for (int64_t i = 0, at = j * width; i < rows; ++i, ++at) {
-        const float slope = call_.softcap > 0 ? scores_.cap_slope[at] : 1;
+        const float slope = by_products && job_.bends_scores() ? scores_.slopes[at] : 1;
         ds_[at] = scores_.values[at] == kMasked ? 0 : p_[at] * (ds_[at] * job_.kept_scale - delta[i]) * slope;
       }
     }
@@ -174,6 +225,8 @@ void run_backward(const Job& job) {
   };
   run_all(&Backward::query_block, call.batch * call.heads * tiles_of(call.q_len, kTile));
   run_all(&Backward::key_block, call.batch * call.kv_heads * tiles_of(call.kv_len, kTile));
+  if (call.dbias != nullptr) run_all(&Backward::bias_matrix, call.dbias->size[0] * call.dbias->size[1]);
+  if (call.dsinks != nullptr) run_all(&Backward::sink, call.heads);
   clear_unowned_rows(job, job.dq, Packing::queries(call));
   clear_unowned_rows(job, job.dk, Packing::keys(call));
   clear_unowned_rows(job, job.dv, Packing::keys(call));

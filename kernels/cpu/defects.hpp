@@ -61,6 +61,12 @@ enum class Defect {
   sink_ignored,
   alibi_sign,
   descale_head,
+  diagonal_ignored,
+  mask_mod_kv_head,
+  mask_mod_corners,
+  score_mod_slope,
+  dbias_not_summed,
+  dsinks_sign,
 };
 
 inline constexpr Variant<Defect> kDefects[] = {
@@ -127,6 +133,15 @@ inline constexpr Variant<Defect> kDefects[] = {
     {Defect::sink_ignored, "sink-ignored: sinks have no effect"},
     {Defect::alibi_sign, "alibi-sign: ALiBi rewards distance"},
     {Defect::descale_head, "descale-head: every head uses the descale factors of KV head 0"},
+    {Defect::diagonal_ignored, "diagonal-ignored: a stated diagonal has no effect"},
+    {Defect::mask_mod_kv_head, "mask-mod-kv-head: the mask function gets the KV head"},
+    {Defect::mask_mod_corners,
+     "mask-mod-corners: a tile whose four corners the mask function shows is not masked"},
+    {Defect::score_mod_slope,
+     "score-mod-slope: the backward pass leaves out the score function's derivative"},
+    {Defect::dbias_not_summed,
+     "dbias-not-summed: a shared bias gets the gradient of the last head that uses it"},
+    {Defect::dsinks_sign, "dsinks-sign: the gradient of the sinks has the wrong sign"},
 };
 
 }  // namespace attn::kernels::cpu

@@ -29,6 +29,7 @@ struct Job {
   Job(Defect planted, const AttnCall& arguments, int32_t pass);
 
   bool has(Defect wanted) const { return defect == wanted; }
+  bool bends_scores() const { return call.softcap > 0 || call.score_mod != nullptr; }
   Head head(int64_t sequence, int64_t head) const;
   /// Where a key lies in K, V and their gradients.
   RowIndex key(const Head& head, int64_t key) const;

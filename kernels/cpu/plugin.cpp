@@ -105,11 +105,12 @@ struct Kernel {
   static void describe(Defect defect, AttnInfo& info) {
     info.summary = "tiled, threaded attention on the CPU, with every option";
     info.devices = 1 << ATTN_CPU;
-    info.dtypes = 1 << ATTN_F32 | 1 << ATTN_F16 | 1 << ATTN_BF16 | 1 << ATTN_E4M3;
+    info.dtypes = 1 << ATTN_F32 | 1 << ATTN_F16 | 1 << ATTN_BF16 | 1 << ATTN_E4M3 | 1 << ATTN_E5M2;
     info.features = ATTN_CAUSAL | ATTN_TOP_LEFT | ATTN_BOTTOM_RIGHT | ATTN_WINDOW | ATTN_SCALE |
                     ATTN_SOFTCAP | ATTN_BIAS | ATTN_BOOL_MASK | ATTN_GROUPED_HEADS | ATTN_V_DIM |
                     ATTN_DROPOUT | ATTN_WRITES_LSE | ATTN_ALIBI | ATTN_SINKS | ATTN_VARLEN | ATTN_PAGED |
-                    ATTN_SEQUSED;
+                    ATTN_SEQUSED | ATTN_BIAS_GRADIENT | ATTN_SINK_GRADIENT | ATTN_DIAGONAL | ATTN_MASK_MOD |
+                    ATTN_SCORE_MOD;
     if (defect == Defect::dangling_output) info.features |= ATTN_OWN_OUTPUTS;
   }
 
@@ -131,8 +132,8 @@ struct Kernel {
   static bool has_backward(Defect defect) { return defect != Defect::dangling_output; }
 
   static void backward(Defect defect, const AttnCall& call) {
-    refuse_unless(call.block_table == nullptr && call.q->dtype != ATTN_E4M3,
-                  "paged and e4m3 attention have no backward pass");
+    refuse_unless(call.block_table == nullptr && call.q_descale == nullptr,
+                  "paged and fp8 attention have no backward pass");
     require_workspace(defect, call, ATTN_BACKWARD);
     run_pass(defect, call, ATTN_BACKWARD);
   }

@@ -45,9 +45,12 @@ void Scores::compute(Range wanted) {
   std::fill_n(values.begin(), keys.size() * width, 0.F);
   multiply_add(values.data(), {k.data(), k_pitch, 1}, q_.data(), keys.size(), k_pitch, width);
   scale_columns(values.data(), scale_.data(), keys.size(), width);
-  if (job_.call.softcap > 0) apply_softcap();
+  if (job_.bends_scores()) slopes.fill(1);
+  if (job_.call.score_mod != nullptr) apply_score_mod();
+  if (job_.call.softcap > 0 && !job_.has(Defect::softcap_ignored)) apply_softcap();
   if (job_.call.alibi_slopes != nullptr) add_alibi();
   if (job_.bias.present()) add_bias();
+  if (job_.call.mask_mod != nullptr) apply_mask_mod();
   apply_band();
   lose_keys();
   clear_unseen_keys();
@@ -94,15 +97,46 @@ void Scores::read_key_with_gap(RowIndex index, float* row) const {
   tensor.read(index, 0, gap ? k_pitch : tensor.size(3), row);
 }
 
+void Scores::apply_score_mod() {
+  const AttnFunction* function = job_.call.score_mod;
+  std::array<double, kTile> scores{};
+  std::array<double, kTile> derivatives{};
+  for (int64_t i = 0; i < rows.size(); ++i) {
+    for (int64_t j = 0; j < keys.size(); ++j) scores[j] = values[j * width + i];
+    function->evaluate(function, head.sequence, head.head, rows.begin + i, keys.begin, keys.size(),
+                       scores.data(), derivatives.data());
+    for (int64_t j = 0; j < keys.size(); ++j) {
+      values[j * width + i] = static_cast<float>(scores[j]);
+      if (!job_.has(Defect::score_mod_slope)) slopes[j * width + i] = static_cast<float>(derivatives[j]);
+    }
+  }
+}
+
+void Scores::apply_mask_mod() {
+  const AttnFunction* function = job_.call.mask_mod;
+  std::array<double, kTile> seen{};
+  const auto ask = [&](int64_t row) {
+    const int64_t which = job_.has(Defect::mask_mod_kv_head) ? head.kv_head : head.head;
+    function->evaluate(function, head.sequence, which, row, keys.begin, keys.size(), seen.data(), nullptr);
+    return seen[0] != 0 && seen[keys.size() - 1] != 0;
+  };
+  if (job_.has(Defect::mask_mod_corners) && ask(rows.begin) && ask(rows.end - 1)) return;
+  for (int64_t i = 0; i < rows.size(); ++i) {
+    ask(rows.begin + i);
+    for (int64_t j = 0; j < keys.size(); ++j) {
+      if (seen[j] == 0) values[j * width + i] = kMasked;
+    }
+  }
+}
+
 void Scores::apply_softcap() {
   const double cap = job_.call.softcap;
-  if (job_.has(Defect::softcap_ignored)) return cap_slope.fill(1);
   for (int64_t j = 0; j < keys.size(); ++j) {
     for (int64_t at = j * width; at < j * width + rows.size(); ++at) {
       // In fp64, since 1 - tanh^2 cancels where the cap bites.
       const double ratio = std::tanh(values[at] / cap);
       values[at] = static_cast<float>(cap * ratio);
-      cap_slope[at] = static_cast<float>(1 - ratio * ratio);
+      slopes[at] *= static_cast<float>(1 - ratio * ratio);
     }
   }
 }

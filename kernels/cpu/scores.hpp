@@ -45,13 +45,15 @@ class Scores {
   std::vector<float> k;  ///< (key, k_pitch). Keys that no row sees are 0 here and in `v`: they may be junk.
   std::vector<float> v;  ///< (key, v_dim)
   int64_t k_pitch;
-  TileValues values{};     ///< kMasked where a row does not see a key.
-  TileValues cap_slope{};  ///< With softcap, its derivative.
+  TileValues values{};  ///< kMasked where a row does not see a key.
+  TileValues slopes{};  ///< Where the job bends the scores, their derivatives.
 
  private:
   void load_keys();
   void read_key_with_gap(RowIndex index, float* row) const;
+  void apply_score_mod();
   void apply_softcap();
+  void apply_mask_mod();
   void add_alibi();
   void add_bias();
   void apply_band();

@@ -91,7 +91,7 @@ struct Kernel {
       {Defect::index_32, "index-32: forward offsets are signed 32-bit numbers"},
       {Defect::index_u32, "index-u32: forward offsets are unsigned 32-bit numbers, which wrap silently"},
       {Defect::misaligned_dout,
-       "misaligned-dout: dO is read with vector loads, and its strides are unchecked"},
+       "misaligned-dout: dO is read with vector loads, and its alignment is unchecked"},
       {Defect::read_past_end,
        "read-past-end: reads, but does not use, rows of K up to the end of the last tile"},
       {Defect::write_past_end, "write-past-end: the last partial tile of out stores one row too many"},
@@ -148,6 +148,7 @@ struct Kernel {
     refuse_unless(call.block_table == nullptr, "paged attention has no backward pass");
     require_supported(defect, call, ATTN_BACKWARD);
     for (const AttnTensor* gradient : {call.dq, call.dk, call.dv}) require_vector_rows(gradient);
+    refuse_unless(call.dout->stride[3] == 1, "the column stride must be 1");
     if (defect != Defect::misaligned_dout) require_vector_rows(call.dout);
     launch_backward(params_of(defect, call), call);
   }

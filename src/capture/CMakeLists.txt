@@ -2,7 +2,7 @@ attn_layer(capture
   SOURCES blame.cpp call.cpp cases.cpp chronicle.cpp extract.cpp hooks.cpp journal.cpp lockstep.cpp
           operators.cpp run.cpp sentry.cpp session.cpp settings.cpp
   CUDA_SOURCES cuda_sentry.cu
-  USES attn_core attn_device attn_io attn_judge attn_runner attn_report)
+  USES attn_trial attn_device attn_io attn_judge attn_runner attn_report)
 
 add_library(attn_check_preload MODULE preload.c)
 target_link_libraries(attn_check_preload PRIVATE ${CMAKE_DL_LIBS})

@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "core/reject.hpp"
+
 namespace attn::capture {
 namespace {
 
@@ -51,6 +53,26 @@ bool Call::has_tables() const {
   return std::ranges::any_of(kIndexInputs, [&](Role role) { return tensors[role].present; });
 }
 
+void Call::set(const Option& option, double value, size_t member) {
+  try {
+    Problem scratch;
+    option.read(option.members[member], value, scratch);
+    require(number_count < std::ssize(numbers), "too many options");
+    const auto index = static_cast<uint8_t>(std::ranges::find(kOptions, &option) - kOptions.begin());
+    numbers.at(number_count++) = {index, static_cast<uint8_t>(member), value};
+  } catch (const InputError&) {
+    unmodelled = option.name;
+  }
+}
+
+std::optional<double> Call::stated(const Option& option) const {
+  std::optional<double> last;
+  for (const Number& given : std::span(numbers).first(number_count)) {
+    if (kOptions.at(given.option) == &option && given.member == 0) last = given.value;
+  }
+  return last;
+}
+
 std::string title_of(const Call& call) {
   if (call.number < 0) return "a backward call whose forward call is not known";
   return fmt::format("call {} ({})", call.number, name_of(call.pass()));
@@ -61,20 +83,17 @@ Problem problem_of(const Call& call, const Tensors& tensors) {
   const Dims& v = tensors[Role::v].size;
   Problem p{tensors[Role::q].dtype, q[kBatch], q[kHead], v[kHead], q[kRow], v[kRow], q[kColumn], v[kColumn]};
   read_tables(p, call, tensors);
-  p.causal = call.causal.value_or(false);
-  p.align = call.align.value_or(p.align);
-  p.window_left = call.window_left;
-  p.window_right = call.window_right;
+  for (const auto& [option, member, value] : std::span(call.numbers).first(call.number_count))
+    kOptions.at(option)->read(kOptions.at(option)->members[member], value, p);
   if (p.window_right == 0 && p.window_left < 0) p.causal = true;
   if (p.causal) p.window_right = -1;
-  p.scale = call.scale;
-  p.softcap = call.softcap;
+  for (const Option* option : kOptions) {
+    if (option->form() == Option::Form::none && option->tensor && tensors[*option->tensor])
+      option->read(option->members[0], 1, p);
+  }
   if (tensors[Role::bias]) p.bias = tensors[Role::bias].dtype;
-  p.alibi = tensors[Role::alibi_slopes].present;
-  p.sinks = tensors[Role::sinks].present;
   p.backward = call.backward;
 
-  p.dropout = call.dropout;
   std::array<uint64_t, 2> state = call.dropout_state;
   if (const TensorView& offset = tensors[kSeedOffset]) memcpy(&state[1], offset.data, sizeof state[1]);
   if (const TensorView& seed = tensors[kSeed]) memcpy(state.data(), seed.data, seed.span_bytes());

@@ -3,9 +3,9 @@
 #include <type_traits>
 #include <utility>
 
-#include "core/finding.hpp"
-#include "core/read_options.hpp"
+#include "attention/read_options.hpp"
 #include "device/device.hpp"
+#include "trial/finding.hpp"
 
 namespace attn::capture {
 
@@ -43,13 +43,13 @@ struct Call {
   PerRole<int64_t> offsets;
   PerRole<uint64_t> storages;
 
-  std::optional<bool> causal;
-  std::optional<Align> align;
-  int64_t window_left = -1;
-  int64_t window_right = -1;
-  std::optional<double> scale;
-  double softcap = 0;
-  double dropout = 0;
+  /// Each argument that sets a member of an option, in their order.
+  struct Number {
+    uint8_t option, member;
+    double value;
+  };
+  std::array<Number, 16> numbers{};
+  int number_count = 0;
   std::array<uint64_t, 2> dropout_state{};  ///< Seed and offset, where they were given on the host.
   int64_t longest_q = 0;
   int64_t longest_kv = 0;
@@ -57,6 +57,11 @@ struct Call {
   Pass pass() const { return backward ? Pass::backward : Pass::forward; }
   bool reads(Role role) const { return backward ? !is_gradient(role) : !is_output(role); }
   bool has_tables() const;
+  /// A value that the option cannot have makes the call unmodelled.
+  void set(const Option& option, double value, size_t member = 0);
+  /// The last value that its first member was given.
+  std::optional<double> stated(const Option& option) const;
+  bool has_dropout() const { return stated(kDropout).value_or(0) > 0; }
 };
 static_assert(std::is_trivially_copyable_v<Call>, "a journal keeps a call as its bytes");
 

@@ -7,7 +7,7 @@
 #include "capture/quiet.hpp"
 #include "core/error.hpp"
 #include "core/text.hpp"
-#include "io/case_file.hpp"
+#include "io/case_file/writer.hpp"
 
 namespace attn::capture {
 namespace {
@@ -67,8 +67,7 @@ std::filesystem::path save_call(const Settings& settings, const Call& call, cons
   if (contents.tensors[Role::lse] && !has_standard_lse(contents.problem)) {
     contents.extras["kernel_lse"] = std::exchange(contents.tensors[Role::lse], {});
   }
-  contents.causal_stated = call.causal.has_value() || call.window_right == 0;
-  contents.align_stated = call.align.has_value();
+  contents.align_stated = call.stated(kAlign).has_value();
   if (can_replay(call, contents.problem)) contents.kernel = call.kernel.text();
   contents.note = why;
   if (copy.selection.extent == Extent::sample) contents.note += "; " + what_is_kept(call, copy.selection);

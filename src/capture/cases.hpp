@@ -3,7 +3,7 @@
 #include "capture/call.hpp"
 #include "capture/extract.hpp"
 #include "capture/settings.hpp"
-#include "core/finding.hpp"
+#include "trial/finding.hpp"
 
 namespace attn::capture {
 

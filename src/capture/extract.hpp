@@ -2,6 +2,7 @@
 
 // The part of a call that is copied for its case file, and how the copy is laid out.
 
+#include "attention/tensors.hpp"
 #include "core/tensor.hpp"
 
 namespace attn::capture {
@@ -15,11 +16,6 @@ struct Selection {
   int64_t batch;
   int64_t kv_head;
 };
-
-ATTN_HD inline bool has_kv_heads(Role role) {
-  return role == Role::k || role == Role::v || role == Role::dk || role == Role::dv ||
-         (role >= Role::q_descale && role <= Role::v_descale);
-}
 
 /// The size with each broadcast axis counted once.
 ATTN_HD inline Dims stored_size(const TensorView& view) {

@@ -4,8 +4,8 @@
 
 #include "capture/call.hpp"
 #include "capture/extract.hpp"
-#include "core/report.hpp"
 #include "io/descriptor.hpp"
+#include "trial/report.hpp"
 
 namespace attn::capture {
 

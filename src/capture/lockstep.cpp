@@ -135,12 +135,10 @@ void Lockstep::dump(const Call& call) {
 }
 
 std::string Lockstep::judge(const Call& call, Report& verdict) {
-  if (call.dropout > 0) return "the mask of their dropout is not known";
+  if (call.has_dropout()) return "the mask of their dropout is not known";
   if (!call.unmodelled.empty()) return fmt::format("the argument {} is not modelled", call.unmodelled.text());
   Device& device = device_for(call);
-  SavedCase saved{.tensors = call.tensors,
-                  .causal_stated = call.causal.has_value(),
-                  .align_stated = call.align.has_value()};
+  SavedCase saved{.tensors = call.tensors, .align_stated = call.stated(kAlign).has_value()};
   Tensors with_tables = call.tensors;
   std::vector<Tensor> tables;
   for (const Role role : kIndexInputs) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "attention/names.hpp"
 #include "core/error.hpp"
 
 namespace attn::capture {
@@ -47,17 +48,9 @@ constexpr Operator kOperators[]{
     {"flash_attn_3::bwd", true, bshd, bottom_right, kFlash3, kGradients},
 };
 
-constexpr std::pair<Role, std::string_view> kSpellings[]{
-    {Role::q, "query"},
-    {Role::k, "key"},
-    {Role::v, "value"},
-    {Role::dout, "grad_out grad_out_"},
-    {Role::bias, "attn_bias attn_mask mask"},
-    {Role::cu_seqlens_q, "cum_seq_q"},
-    {Role::cu_seqlens_k, "cum_seq_k"},
+/// These mean something else elsewhere.
+constexpr std::pair<Role, std::string_view> kOwnSpellings[]{
     {Role::seqused_k, "seqlen_k"},
-    {Role::block_table, "page_table"},
-    {Role::lse, "logsumexp softmax_lse"},
     {kSeed, "philox_seed rng_state"},
     {kSeedOffset, "philox_offset"},
 };
@@ -84,30 +77,32 @@ bool mentions(std::string_view text, std::string_view lower_case) {
 }
 
 std::optional<Role> role_named(std::string_view name) {
-  for (const auto& [role, spellings] : kSpellings) {
+  for (const auto& [role, spellings] : kOwnSpellings) {
     if (is_among(name, spellings)) return role;
   }
-  const std::optional<Role> role = parse_role(name);
-  return role == kSeed || role == kSeedOffset ? std::nullopt : role;
+  const KnownName* known = find_name(name);
+  const std::optional<Role> role = known != nullptr ? parse_role(known->name) : std::nullopt;
+  return role == kSeed || (role && is_parameter_gradient(*role)) ? std::nullopt : role;
 }
 
 void read_option(Call& call, std::string_view name, double value) {
-  const auto whole = static_cast<int64_t>(std::clamp(value, -1.0, 0x1p62));
-  if (is_among(name, "is_causal causal")) call.causal = value != 0;
-  if (is_among(name, "scale softmax_scale")) call.scale = value;
-  if (name == "dropout_p") call.dropout = value;
-  if (name == "softcap") call.softcap = std::max(value, 0.0);
-  if (name == "window_size_left") call.window_left = whole;
-  if (name == "window_size_right") call.window_right = whole;
-  if (is_among(name, "max_q max_seqlen_q")) call.longest_q = whole;
-  if (is_among(name, "max_k max_seqlen_k")) call.longest_kv = whole;
-  if (name == "attention_chunk" && value != 0) call.unmodelled = name;
+  const double whole = std::trunc(std::clamp(value, -1.0, 0x1p61));
   // These two are the efficient back end's. Its window counts the diagonal.
-  if (name == "window_size" && whole > 0) call.window_left = whole - 1;
+  if (name == "window_size") return call.set(kWindow, std::max(whole - 1, -1.0));
   if (name == "custom_mask_type") {
-    call.causal = whole != 0;
-    call.align = whole == 2 ? bottom_right : top_left;
+    call.set(kCausal, whole);
+    return call.set(kAlign, static_cast<double>(whole == 2 ? bottom_right : top_left));
   }
+  const KnownName* known = find_name(name);
+  if (known == nullptr) return;
+  if (known->name == "max_seqlen_q") call.longest_q = static_cast<int64_t>(whole);
+  if (known->name == "max_seqlen_k") call.longest_kv = static_cast<int64_t>(whole);
+  if (known->kind == NameKind::unmodelled && value != 0) call.unmodelled = name;
+  if (known->member != nullptr)
+    return call.set(*known->option, whole, known->member - known->option->members.data());
+  const Option* option = known->option;
+  if (option != nullptr && option->members.size() == 1 && option->form() != Option::Form::choice)
+    call.set(*option, value);
 }
 
 /// For each of our axes, which of the tensor's it is, or -1. Nothing if the rank does not suit the role.
@@ -115,24 +110,20 @@ std::optional<std::array<int, 4>> axes_of(const Call& call, Role role, int rank)
   using Axes = std::array<int, 4>;
   const auto only = [](bool suits, Axes axes) { return suits ? std::optional(axes) : std::nullopt; };
   const Axes right_aligned{rank - 4, rank - 3, rank - 2, rank - 1};
-  switch (role) {
-    case Role::bias:
+  if (role == Role::lse)
+    return call.tensors[Role::cu_seqlens_q] ? only(rank == 2, {-1, 0, 1, -1})
+                                            : only(rank >= 3, {0, 1, 2, -1});
+  switch (rule_of(role).axes) {
+    case TensorRule::Axes::pairs:
       return right_aligned;
-    case Role::cu_seqlens_q:
-    case Role::cu_seqlens_k:
-    case Role::seqused_k:
+    case TensorRule::Axes::list:
       return only(rank == 1, right_aligned);
-    case Role::block_table:
+    case TensorRule::Axes::per_entry_and_page:
       return only(rank == 2, {0, -1, -1, 1});
-    case Role::alibi_slopes:
-    case Role::sinks:
-    case Role::q_descale:
-    case Role::k_descale:
-    case Role::v_descale:
+    case TensorRule::Axes::per_entry_and_head:
+    case TensorRule::Axes::per_head:
+    case TensorRule::Axes::per_entry_and_kv_head:
       return only(rank <= 2, {rank - 2, rank - 1, -1, -1});
-    case Role::lse:
-      if (call.tensors[Role::cu_seqlens_q]) return only(rank == 2, {-1, 0, 1, -1});
-      return only(rank >= 3, {0, 1, 2, -1});
     default:
       if (rank == 3 && (call.layout != bhsd || call.tensors[Role::cu_seqlens_q])) return Axes{-1, 1, 0, 2};
       return only(rank == 4 || call.layout == bhsd, call.layout == bhsd ? right_aligned : Axes{0, 2, 1, 3});
@@ -150,7 +141,7 @@ int64_t count_in(const AttnSeenValue& value) {
 }
 
 void take_dropout_state(Call& call, Role role, const AttnSeenValue& value) {
-  if (call.dropout == 0 || value.kind != ATTN_SEEN_TENSOR || value.element_size != 8) return;
+  if (!call.has_dropout() || value.kind != ATTN_SEEN_TENSOR || value.element_size != 8) return;
   const int64_t words = count_in(value);
   const int first = role == kSeed ? 0 : 1;
   // Flash keeps both numbers in its seed, and leaves its offset unwritten.
@@ -174,45 +165,22 @@ bool fit(const Call& call, Role role, TensorView& view) {
     }
     return view.size == size;
   };
-  const auto is_table = [&](bool sized) { return sized && view.dtype == DType::i32 && view.is_dense(); };
-  switch (role) {
-    case Role::q:
-      return true;
-    case Role::k:
-      return view.size[kHead] > 0 && q[kHead] % view.size[kHead] == 0 &&
-             broadcast({call.has_tables() ? view.size[kBatch] : batch, view.size[kHead], view.size[kRow],
-                        q[kColumn]});
-    case Role::v:
-      return view.size[kRow] == k[kRow] && broadcast({k[kBatch], k[kHead], k[kRow], view.size[kColumn]});
-    case Role::out:
-    case Role::dout:
-      return view.size == Dims{q[kBatch], q[kHead], q[kRow], call.tensors[Role::v].size[kColumn]};
-    case Role::dq:
-      return view.size == q;
-    case Role::dk:
-      return view.size == k;
-    case Role::dv:
-      return view.size == call.tensors[Role::v].size;
-    case Role::lse:
-      view.size[kRow] = std::min(view.size[kRow], q[kRow]);
-      return view.size == Dims{q[kBatch], q[kHead], q[kRow], 1};
-    case Role::bias:
-      return !call.has_tables() && broadcast({batch, q[kHead], q[kRow], k[kRow]});
-    case Role::alibi_slopes:
-      return broadcast({batch, q[kHead], 1, 1});
-    case Role::sinks:
-      return broadcast({1, q[kHead], 1, 1});
-    case Role::cu_seqlens_q:
-      return is_table(true);
-    case Role::cu_seqlens_k:
-      return is_table(!offsets || view.count() == batch + 1);
-    case Role::seqused_k:
-      return is_table(true);
-    case Role::block_table:
-      return view.dtype == DType::i32;
-    default:
-      return broadcast({batch, k[kHead], 1, 1});
+  if (role == Role::q) return true;
+  if (role == Role::k) {
+    return view.size[kHead] > 0 && q[kHead] % view.size[kHead] == 0 &&
+           broadcast({call.has_tables() ? view.size[kBatch] : batch, view.size[kHead], view.size[kRow],
+                      q[kColumn]});
   }
+  if (role == Role::v)
+    return view.size[kRow] == k[kRow] && broadcast({k[kBatch], k[kHead], k[kRow], view.size[kColumn]});
+  if (is_index(role)) return view.dtype == DType::i32 && (role == Role::block_table || view.is_dense());
+  if (role == Role::lse) view.size[kRow] = std::min(view.size[kRow], q[kRow]);
+  // Packed or paged, a tensor with rows has those of Q or of K.
+  const int64_t entries = has_query_rows(role) ? q[kBatch] : (has_key_rows(role) ? k[kBatch] : batch);
+  const Problem sizes{{},      entries, q[kHead],   k[kHead],
+                      q[kRow], k[kRow], q[kColumn], call.tensors[Role::v].size[kColumn]};
+  if (has_query_rows(role) || has_key_rows(role)) return view.size == sizes.shape_of(role);
+  return !(role == Role::bias && call.has_tables()) && broadcast(sizes.shape_of(role));
 }
 
 /// Returns whether the tensor suits the role.
@@ -267,7 +235,7 @@ void take_tensors(Call& call, const PerRole<const AttnSeenValue*>& given) {
     if (given[role] != nullptr && count_in(*given[role]) > (role <= Role::cu_seqlens_k ? 1 : 0)) take(role);
   }
   for (const Role role : kRoles) {
-    if (std::ranges::count(kIndexInputs, role) == 0) take(role);
+    if (!is_index(role)) take(role);
   }
   check_tables(call);
 }
@@ -303,7 +271,7 @@ Call read_call(const AttnSeenCall& seen, const Operator* known) {
   if (known != nullptr) {
     call.backward = known->backward;
     call.layout = known->layout;
-    call.align = known->align;
+    call.set(kAlign, static_cast<double>(known->align));
   } else {
     call.is_function = true;
     call.backward = seen.backward != 0;

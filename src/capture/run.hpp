@@ -3,7 +3,7 @@
 // The side of a capture that starts it, and gathers what the watched processes have left.
 
 #include "capture/settings.hpp"
-#include "core/report.hpp"
+#include "trial/report.hpp"
 
 namespace attn::capture {
 

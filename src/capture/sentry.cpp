@@ -33,7 +33,7 @@ Target target_of(const Call& call, Role role) {
   }
   Target target{role, rules::Walk::along(view), {}, live};
   target.view = target.walk.add(view);
-  if (role == Role::bias || role == Role::sinks) target.tolerate = Tolerate::minus_infinity;
+  if (rule_of(role).is_logit) target.tolerate = Tolerate::minus_infinity;
   if (role == Role::lse) target.tolerate = Tolerate::infinity;
   return target;
 }
@@ -90,10 +90,10 @@ class CpuSentry final : public Sentry {
 
 LiveRows live_rows(const Tensors& tensors, Role role) {
   const auto entries = [&](Role table) { return static_cast<const int32_t*>(tensors[table].data); };
-  if (role == Role::k || role == Role::v || role == Role::dk || role == Role::dv) {
+  if (has_key_rows(role)) {
     return {entries(Role::cu_seqlens_k), entries(Role::seqused_k), tensors[Role::cu_seqlens_k].count() - 1};
   }
-  if (role != Role::q && role != Role::dout && !is_output(role)) return {};
+  if (!has_query_rows(role)) return {};
   return {entries(Role::cu_seqlens_q), nullptr, tensors[Role::cu_seqlens_q].count() - 1};
 }
 

@@ -1,4 +1,4 @@
 attn_layer(commands COLD
   SOURCES audit.cpp check.cpp exercise.cpp investigator.cpp saved.cpp scripts.cpp session.cpp sweep.cpp
-  USES attn_core attn_explore attn_report attn_runner attn_triage
+  USES attn_trial attn_explore attn_report attn_runner attn_triage
   PRIVATE spdlog::spdlog)

@@ -94,11 +94,16 @@ Trial trial_for_saved(Session& session, const SavedCase& saved, const Source& so
     trial.natural_order = abilities.natural_order();
   if (trial.problem().backward && !saved.tensors[Role::dout] && !saved.recipe_only)
     session.report.assume("the files hold no dout, so the kernel gets one of normal values");
+  for (const Option* option : kOptions) {
+    // A kernel without such a gradient can still be run on the rest.
+    if (option->tensor && is_parameter_gradient(*option->tensor) && !abilities.has(option->feature))
+      option->turn_off(trial.problem());
+  }
   declare_built_in(session.supervisor, trial.problem(), session.report);
   if (!saved.trial.empty()) return trial;
 
   ProblemFlags stated = flags;
-  if (saved.align_stated) stated.align = saved.problem.align;
+  if (saved.align_stated) stated.settings.push_back({&kAlign, saved.problem});
   follow_conventions(session.supervisor, stated, trial.problem(), session.report);
   place_as_saved(trial, saved, session);
   return trial;
@@ -134,7 +139,8 @@ Observation check(Session& session, const Trial& trial, const ProbeChoice& probe
   Report& report = session.report;
   const auto work = [&] {
     // The gradients of saved tensors are wanted only as far as the kernel has any.
-    const bool insists = !trial.subject.source || trial.subject.source->options.flags.backward;
+    const bool insists =
+        !trial.subject.source || trial.subject.source->options.flags.find(kBackward) != nullptr;
     require_pass(Pass::forward, report.coverage);
     if (trial.problem().backward && insists) require_pass(Pass::backward, report.coverage);
     pose_questions(trial, report.coverage);

@@ -8,7 +8,7 @@
 #include "commands/check.hpp"
 #include "core/error.hpp"
 #include "core/text.hpp"
-#include "io/case_file.hpp"
+#include "io/case_file/writer.hpp"
 #include "judge/other_results.hpp"
 #include "judge/scan.hpp"
 
@@ -36,7 +36,6 @@ std::optional<std::string> write_copy(const SavedCase& saved, const DumpRequest&
                          .origins = saved.origins,
                          .note = note,
                          .environment = request.environment,
-                         .causal_stated = saved.causal_stated,
                          .align_stated = saved.align_stated});
 }
 

@@ -3,8 +3,6 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
-#include <optional>
-#include <string_view>
 
 #ifdef __CUDACC__
 #define ATTN_HD __host__ __device__
@@ -23,16 +21,27 @@ using std::uint64_t;
 using std::uint8_t;
 
 /// The values are those of the plug-in header.
-enum class DType : int32_t { f32, f16, bf16, e4m3, boolean, i32, f64 };
+enum class DType : int32_t { f32, f16, bf16, e4m3, boolean, i32, f64, e5m2 };
 
-std::string_view name_of(DType dtype);
-/// Takes the usual spellings: bf16, bfloat16, half, fp16, float16, fp8 and so on.
-std::optional<DType> parse_dtype(std::string_view text);
-/// The largest relative error of rounding to nearest.
-double unit_roundoff(DType dtype);
-/// The absolute error of a result too small to be normal. Hardware flushes all but fp16 and e4m3 subnormals.
-double underflow_step(DType dtype);
-double largest_finite(DType dtype);
+/// X(dtype, the type of a stored element, the unsigned integer of its width)
+#define ATTN_EACH_DTYPE(X)     \
+  X(f32, float, uint32_t)      \
+  X(f16, uint16_t, uint16_t)   \
+  X(bf16, uint16_t, uint16_t)  \
+  X(e4m3, uint8_t, uint8_t)    \
+  X(boolean, uint8_t, uint8_t) \
+  X(i32, int32_t, uint32_t)    \
+  X(f64, double, uint64_t)     \
+  X(e5m2, uint8_t, uint8_t)
+
+ATTN_HD constexpr bool is_floating(DType dtype) { return dtype != DType::boolean && dtype != DType::i32; }
+
+/// The bits that are all set in a NaN or an infinity, and in no finite number.
+constexpr uint64_t non_finite_bits(DType dtype) {
+  constexpr uint64_t kBits[] = {0x7f800000, 0x7c00, 0x7f80, 0x7f, 0, 0, 0x7ff0000000000000, 0x7c};
+  return kBits[static_cast<int>(dtype)];
+}
+constexpr bool has_infinity(DType dtype) { return dtype != DType::e4m3; }
 
 ATTN_HD constexpr int64_t size_of(DType dtype) {
   switch (dtype) {
@@ -108,6 +117,15 @@ ATTN_HD inline uint8_t float_to_e4m3(float value) {
   return magnitude > 0x7f800000U ? 0x7f : (bits >> 31 << 7) | (narrow < 0x7e ? narrow : 0x7e);
 }
 
+ATTN_HD inline float e5m2_to_float(uint8_t bits) { return f16_to_float(static_cast<uint16_t>(bits << 8)); }
+
+ATTN_HD inline uint8_t float_to_e5m2(float value) {
+  const auto bits = bits_as<uint32_t>(value);
+  const uint32_t magnitude = bits & 0x7fffffffU;
+  const uint32_t narrow = narrow_magnitude<2, 15>(magnitude);
+  return magnitude > 0x7f800000U ? 0x7f : (bits >> 31 << 7) | (narrow < 0x7c ? narrow : 0x7c);
+}
+
 /// Element `offset` of an array of `dtype`.
 ATTN_HD inline double load(const void* data, DType dtype, int64_t offset) {
   switch (dtype) {
@@ -119,6 +137,8 @@ ATTN_HD inline double load(const void* data, DType dtype, int64_t offset) {
       return bf16_to_float(static_cast<const uint16_t*>(data)[offset]);
     case DType::e4m3:
       return e4m3_to_float(static_cast<const uint8_t*>(data)[offset]);
+    case DType::e5m2:
+      return e5m2_to_float(static_cast<const uint8_t*>(data)[offset]);
     case DType::boolean:
       return static_cast<const uint8_t*>(data)[offset] != 0 ? 1 : 0;
     case DType::i32:
@@ -142,6 +162,9 @@ ATTN_HD inline void store(void* data, DType dtype, int64_t offset, double value)
     case DType::e4m3:
       static_cast<uint8_t*>(data)[offset] = float_to_e4m3(static_cast<float>(value));
       break;
+    case DType::e5m2:
+      static_cast<uint8_t*>(data)[offset] = float_to_e5m2(static_cast<float>(value));
+      break;
     case DType::boolean:
       static_cast<uint8_t*>(data)[offset] = value != 0 ? 1 : 0;
       break;
@@ -164,6 +187,8 @@ ATTN_HD inline double round_to(DType dtype, double value) {
       return bf16_to_float(float_to_bf16(static_cast<float>(value)));
     case DType::e4m3:
       return e4m3_to_float(float_to_e4m3(static_cast<float>(value)));
+    case DType::e5m2:
+      return e5m2_to_float(float_to_e5m2(static_cast<float>(value)));
     default:
       return value;
   }

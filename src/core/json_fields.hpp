@@ -4,9 +4,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include "core/cause.hpp"
 #include "core/error.hpp"
-#include "core/json.hpp"
 
 namespace attn {
 
@@ -26,22 +24,6 @@ template <class T>
 void get_field(const nlohmann::json& json, const char* key, std::optional<T>& value) {
   if (const auto found = json.find(key); found != json.end()) value = found->template get<T>();
 }
-
-inline void to_json(nlohmann::json& json, DType dtype) { json = name_of(dtype); }
-inline void from_json(const nlohmann::json& json, DType& dtype) {
-  const auto parsed = parse_dtype(json.get<std::string>());
-  if (!parsed) throw InputError("unknown dtype " + json.dump());
-  dtype = *parsed;
-}
-
-inline void to_json(nlohmann::json& json, Cause cause) { json = name_of(cause); }
-inline void from_json(const nlohmann::json& json, Cause& cause) {
-  const auto parsed = parse_cause(json.get<std::string>());
-  if (!parsed) throw InputError("unknown cause " + json.dump());
-  cause = *parsed;
-}
-
-NLOHMANN_JSON_SERIALIZE_ENUM(Align, {{Align::top_left, "top-left"}, {Align::bottom_right, "bottom-right"}})
 
 }  // namespace attn
 

@@ -5,31 +5,6 @@
 #include <algorithm>
 
 namespace attn {
-namespace {
-
-constexpr std::array<std::string_view, kRoleCount> kRoleNames{"q",
-                                                              "k",
-                                                              "v",
-                                                              "dout",
-                                                              "bias",
-                                                              "alibi_slopes",
-                                                              "sinks",
-                                                              "q_descale",
-                                                              "k_descale",
-                                                              "v_descale",
-                                                              "cu_seqlens_q",
-                                                              "cu_seqlens_k",
-                                                              "seqused_k",
-                                                              "block_table",
-                                                              "dropout_keep",
-                                                              "out",
-                                                              "lse",
-                                                              "dq",
-                                                              "dk",
-                                                              "dv",
-                                                              "workspace"};
-
-}  // namespace
 
 Dims dense_strides(const Dims& size, const std::array<int, 4>& order) {
   Dims stride{};
@@ -72,14 +47,6 @@ TensorView TensorView::without_broadcast() const {
     if (stride[axis] == 0) part.size[axis] = std::min<int64_t>(size[axis], 1);
   }
   return part;
-}
-
-std::string_view name_of(Role role) { return kRoleNames.at(static_cast<size_t>(role)); }
-
-std::optional<Role> parse_role(std::string_view name) {
-  const auto* found = std::ranges::find(kRoleNames, name);
-  if (found == kRoleNames.end()) return std::nullopt;
-  return static_cast<Role>(found - kRoleNames.begin());
 }
 
 }  // namespace attn

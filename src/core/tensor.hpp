@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstddef>
+#include <optional>
 #include <string>
 
 #include "core/dtype.hpp"
@@ -15,6 +16,15 @@ enum Axis : int { kBatch, kHead, kRow, kColumn };
 ATTN_HD constexpr int64_t count_of(const Dims& size) { return size[0] * size[1] * size[2] * size[3]; }
 ATTN_HD constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 ATTN_HD constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+template <class T>
+ATTN_HD constexpr T lesser(T a, T b) {
+  return a < b ? a : b;  // A NaN in `a` gives `b`.
+}
+template <class T>
+ATTN_HD constexpr T greater(T a, T b) {
+  return a > b ? a : b;  // Likewise.
+}
 
 /// The position of the element that is number `flat` in row-major order.
 ATTN_HD constexpr Dims unflatten(int64_t flat, const Dims& size) {
@@ -55,59 +65,5 @@ struct TensorView {
   /// The view with each axis of stride 0 cut to one element.
   TensorView without_broadcast() const;
 };
-
-/// Every tensor that can take part in a call. The plug-in header gives their shapes.
-enum class Role : int {
-  q,
-  k,
-  v,
-  dout,
-  bias,
-  alibi_slopes,
-  sinks,
-  q_descale,
-  k_descale,
-  v_descale,
-  cu_seqlens_q,
-  cu_seqlens_k,
-  seqused_k,
-  block_table,
-  dropout_keep,  ///< Boolean (batch, heads, q_len, kv_len). For the reference only; kernels draw their own.
-  out,
-  lse,
-  dq,
-  dk,
-  dv,
-  workspace,
-};
-inline constexpr int kRoleCount = static_cast<int>(Role::workspace) + 1;
-
-inline constexpr std::array kValueInputs{
-    Role::q,     Role::k,         Role::v,         Role::dout,     Role::bias, Role::alibi_slopes,
-    Role::sinks, Role::q_descale, Role::k_descale, Role::v_descale};
-inline constexpr std::array kIndexInputs{Role::cu_seqlens_q, Role::cu_seqlens_k, Role::seqused_k,
-                                         Role::block_table};
-inline constexpr std::array kOutputs{Role::out, Role::lse, Role::dq, Role::dk, Role::dv};
-inline constexpr auto kRoles = [] {
-  std::array<Role, kRoleCount> roles{};
-  for (int i = 0; i < kRoleCount; ++i) roles[i] = static_cast<Role>(i);
-  return roles;
-}();
-
-constexpr bool is_input(Role role) { return role < Role::out; }
-constexpr bool is_output(Role role) { return role >= Role::out && role <= Role::dv; }
-constexpr bool is_gradient(Role role) { return role >= Role::dq && role <= Role::dv; }
-std::string_view name_of(Role role);
-std::optional<Role> parse_role(std::string_view name);
-
-template <class T>
-struct PerRole {
-  std::array<T, kRoleCount> items{};
-  ATTN_HD T& operator[](Role role) { return items[static_cast<int>(role)]; }
-  ATTN_HD const T& operator[](Role role) const { return items[static_cast<int>(role)]; }
-  bool operator==(const PerRole&) const = default;
-};
-
-using Tensors = PerRole<TensorView>;
 
 }  // namespace attn

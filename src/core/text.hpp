@@ -15,6 +15,9 @@ std::string counted(int64_t number, std::string_view noun);
 std::string byte_size(int64_t bytes);
 /// "a", "a and b", "a, b and c"
 std::string listed(const std::vector<std::string>& items);
+/// The parts between the separators that are not empty.
+std::vector<std::string_view> parts_of(std::string_view text, char separator = ' ');
+std::string lower_case(std::string_view text);
 /// Words joined into a line that a POSIX shell splits into the same words.
 std::string shell_line(const std::vector<std::string>& words);
 

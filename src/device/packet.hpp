@@ -62,39 +62,22 @@ struct Values {
 
   ATTN_INLINE static Values read(const TensorView& view, const Spot& spot) {
     switch (view.dtype) {
-      case DType::f32:
-        return decode<DType::f32, float, uint32_t>(view, spot);
-      case DType::f16:
-        return decode<DType::f16, uint16_t, uint16_t>(view, spot);
-      case DType::bf16:
-        return decode<DType::bf16, uint16_t, uint16_t>(view, spot);
-      case DType::e4m3:
-        return decode<DType::e4m3, uint8_t, uint8_t>(view, spot);
-      case DType::boolean:
-        return decode<DType::boolean, uint8_t, uint8_t>(view, spot);
-      case DType::i32:
-        return decode<DType::i32, int32_t, uint32_t>(view, spot);
-      default:
-        return decode<DType::f64, double, uint64_t>(view, spot);
+#define ATTN_DECODE(name, Element, Word) \
+  case DType::name:                      \
+    return decode<DType::name, Element, Word>(view, spot);
+      ATTN_EACH_DTYPE(ATTN_DECODE)
+#undef ATTN_DECODE
     }
+    return {};
   }
 
   ATTN_INLINE void write(const TensorView& view, const Spot& spot) const {
     switch (view.dtype) {
-      case DType::f32:
-        return encode<DType::f32, float, uint32_t>(view, spot);
-      case DType::f16:
-        return encode<DType::f16, uint16_t, uint16_t>(view, spot);
-      case DType::bf16:
-        return encode<DType::bf16, uint16_t, uint16_t>(view, spot);
-      case DType::e4m3:
-        return encode<DType::e4m3, uint8_t, uint8_t>(view, spot);
-      case DType::boolean:
-        return encode<DType::boolean, uint8_t, uint8_t>(view, spot);
-      case DType::i32:
-        return encode<DType::i32, int32_t, uint32_t>(view, spot);
-      default:
-        return encode<DType::f64, double, uint64_t>(view, spot);
+#define ATTN_ENCODE(name, Element, Word) \
+  case DType::name:                      \
+    return encode<DType::name, Element, Word>(view, spot);
+      ATTN_EACH_DTYPE(ATTN_ENCODE)
+#undef ATTN_ENCODE
     }
   }
 

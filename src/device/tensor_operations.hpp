@@ -177,11 +177,8 @@ class TensorOperations : public Device {
   }
 
   static Query non_finite_query(DType dtype, Tolerate tolerate) {
-    if (dtype == DType::e4m3) return {.wanted = {0x7f, 0x7f}};
-    const uint64_t exponent = dtype == DType::f16    ? 0x7c00
-                              : dtype == DType::bf16 ? 0x7f80
-                              : dtype == DType::f32  ? 0x7f800000
-                                                     : 0x7ff0000000000000;
+    const uint64_t exponent = non_finite_bits(dtype);
+    if (!has_infinity(dtype)) return {.wanted = {exponent, exponent}};
     const uint64_t sign = 1ULL << (8 * size_of(dtype) - 1);
     Query query{.wanted = {exponent, exponent}, .special = {~sign, exponent}};
     if (tolerate == Tolerate::infinity) query.excused = query.special;

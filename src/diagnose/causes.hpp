@@ -2,6 +2,7 @@
 
 // Each of these offers the readings of one family of causes.
 
+#include "attention/option.hpp"
 #include "diagnose/refit.hpp"
 
 namespace attn::diagnosis {
@@ -26,6 +27,7 @@ void try_storage(Refit& refit);
 void try_tile_edges(Refit& refit);
 void try_band_edges(Refit& refit);
 void try_scales(Refit& refit);
+void try_score_factor(Refit& refit);
 void try_lost_keys(Refit& refit);
 void try_factors(Refit& refit);
 void try_finite_logits(Refit& refit);

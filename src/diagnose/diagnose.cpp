@@ -18,8 +18,12 @@ constexpr double kUnlimited = std::numeric_limits<double>::infinity();
 Reading reading_of(Device& device, const Problem& problem, const Tensors& tensors, Inputs inputs) {
   Reading given{&device, problem, {}, ErrorModel::standard(problem)};
   given.model.replay = inputs == Inputs::replayed;
+  // Sums over many rows cannot be cut to a few.
+  for (const Option* option : kOptions) {
+    if (option->tensor && is_parameter_gradient(*option->tensor)) option->turn_off(given.problem);
+  }
   for (const Role role : kRoles) {
-    if (problem.uses(role)) given.tensors[role] = tensors[role];
+    if (given.problem.uses(role)) given.tensors[role] = tensors[role];
   }
   given.keep_results({Role::out, Role::lse, Role::dq, Role::dk, Role::dv});
   return given;
@@ -60,7 +64,8 @@ std::optional<Diagnosis> diagnose(Device& device, const Problem& problem, const 
   try_each({try_conventions, try_options, try_storage, try_tile_edges, try_band_edges});
   // Some fitted scale would suit a rounding too, so the roundings come first.
   const bool had_work_left = refit.open();
-  try_each({try_rounded_operands, try_scales, try_lost_keys, try_factors, try_finite_logits});
+  try_each(
+      {try_rounded_operands, try_score_factor, try_scales, try_lost_keys, try_factors, try_finite_logits});
   if (!refit.open()) refit.settle();
   // A shortcut turns an error into a warning, so it is tried at any size.
   refit.lift_work_limit();

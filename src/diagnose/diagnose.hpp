@@ -3,8 +3,8 @@
 #include <optional>
 #include <string>
 
-#include "core/cause.hpp"
-#include "core/problem.hpp"
+#include "attention/cause.hpp"
+#include "attention/problem.hpp"
 #include "device/device.hpp"
 
 namespace attn {

@@ -61,7 +61,7 @@ class Search {
   /// Each rounding in the backward pass, after a forward pass with none, or with the one that out showed.
   std::vector<Rounding> in_one_pass(const std::vector<Rounding>& roundings) const {
     if (!has(shortcuts_, Cause::scaled_in_16_bits) || size_of(given_.problem.dtype) != 2) return {};
-    if (given_.problem.softcap > 0) {
+    if (any_is_on(given_.problem, Option::Effect::bends)) {
       return {{{}, [](Reading& r) {
                  r.model.product += unit_roundoff(r.problem.dtype) / std::sqrt(r.problem.head_dim);
                }}};

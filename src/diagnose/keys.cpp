@@ -4,14 +4,12 @@
 #include <algorithm>
 #include <numeric>
 
+#include "attention/host_program.hpp"
 #include "core/text.hpp"
 #include "diagnose/causes.hpp"
-#include "reference/mask.hpp"
 
 namespace attn::diagnosis {
 namespace {
-
-using reference::Range;
 
 /// Appends keys and values of zeros, with a bias of 0, up to a multiple of `tile`.
 void pad_keys(Reading& r, int64_t tile) {
@@ -30,9 +28,8 @@ void pad_keys(Reading& r, int64_t tile) {
   for (const Role role : {Role::k, Role::v}) pad(role, kRow, 0);
   pad(Role::bias, kColumn, p.bias == DType::boolean && p.seen_mark() ? 1 : 0);
   pad(Role::dropout_keep, kColumn, 1);
-  r.departure.diagonal_shift = r.diagonal();
-  p.align = Align::top_left;
-  p.kv_len = padded;  // dk and dv keep their length: the gradients of the padding are stored nowhere.
+  p.keep_rows(0, p.q_len);  // So that the diagonal stays where it is.
+  p.kv_len = padded;        // dk and dv keep their length: the gradients of the padding are stored nowhere.
 }
 
 /// "key 7", "keys 64 to 127"
@@ -55,14 +52,12 @@ class RowTerms {
         host_[role] = r.device->to_host(r.tensors[role]);
     }
     const Problem& p = r.problem;
-    const auto reach = [](int64_t window) { return window < 0 ? reference::Band::kUnbounded : window; };
-    keys_ =
-        reference::Band{1, p.kv_len, r.diagonal(), reach(p.window_left), p.causal ? 0 : reach(p.window_right)}
-            .keys_of({0, 1});
-    std::vector<double> scores;
-    for (int64_t key = keys_.begin; key < keys_.end; ++key) scores.push_back(score(p, r.diagonal(), key));
-    const double sink = value(Role::sinks, 0, -HUGE_VAL);
-    const double top = std::accumulate(scores.begin(), scores.end(), sink, reference::greater<double>);
+    const Program program = r.program();
+    keys_ = program.band.of(1, p.kv_len).keys_of({0, 1});
+    const std::vector<double> all = logits(p, program);
+    const std::span scores = std::span(all).subspan(keys_.begin, keys_.size());
+    const double sink = program.sink ? value(*program.sink, 0) : kHidden;
+    const double top = std::accumulate(scores.begin(), scores.end(), sink, greater<double>);
     sums_.assign((scores.size() + 1) * (columns_ + 1), 0);
     for (int64_t i = 0; i < keys_.size(); ++i) add_key(p, i, std::exp(scores[i] - top));
     sink_ = std::exp(sink - top);
@@ -89,19 +84,22 @@ class RowTerms {
   }
 
  private:
-  double value(Role role, int64_t index, double absent = 1) const {
+  double value(Role role, int64_t index) const {
     const TensorView& tensor = host_[role].view;
-    return tensor ? load(tensor.data, tensor.dtype, index) : absent;
+    return tensor ? load(tensor.data, tensor.dtype, index) : 1;
   }
 
-  double score(const Problem& p, int64_t diagonal, int64_t key) const {
-    double score = 0;
-    for (int64_t c = 0; c < p.head_dim; ++c)
-      score += value(Role::q, c) * value(Role::k, key * p.head_dim + c);
-    score *= p.softmax_scale() * value(Role::q_descale, 0) * value(Role::k_descale, 0);
-    if (p.softcap > 0) score = p.softcap * std::tanh(score / p.softcap);
-    score += logit_term(p, value(Role::bias, key, 0));
-    return score - value(Role::alibi_slopes, 0, 0) * static_cast<double>(std::abs(diagonal - key));
+  std::vector<double> logits(const Problem& p, const Program& program) const {
+    std::vector<double> scores(p.kv_len);
+    for (int64_t key = keys_.begin; key < keys_.end; ++key) {
+      for (int64_t c = 0; c < p.head_dim; ++c)
+        scores[key] += value(Role::q, c) * value(Role::k, key * p.head_dim + c);
+      scores[key] *= p.softmax_scale() * value(Role::q_descale, 0) * value(Role::k_descale, 0);
+    }
+    Tensors inputs;
+    for (const Role role : kValueInputs) inputs[role] = host_[role].view;
+    RowLogits(p, program, inputs).apply(0, 0, 0, scores);
+    return scores;
   }
 
   void add_key(const Problem& p, int64_t number, double weight) {
@@ -170,8 +168,7 @@ std::vector<Range> blocks_around(Range rows, int64_t length) {
 void try_losing(Refit& refit, Cause key, Range keys, bool from_diagonal) {
   if (!refit.open()) return;
   Reading losing = refit.given();
-  losing.lose_keys(keys.begin, keys.end);
-  losing.departure.lost_from_diagonal = from_diagonal;
+  losing.lose_keys(keys, from_diagonal);
   const Range seen = rows_that_lose(refit, losing);
   if (seen.size() == 0) return;
   const int64_t q_len = refit.problem().q_len;
@@ -179,9 +176,8 @@ void try_losing(Refit& refit, Cause key, Range keys, bool from_diagonal) {
   for (const Range rows : blocks_around(seen, q_len)) {
     const std::string who = rows.size() == q_len ? "every row" : named("row", rows);
     refit.offer({key, matches(fmt::format("without {} in {}", what, who))}, [&](Reading& r) {
-      r.departure = losing.departure;
-      r.departure.lost_rows_begin = rows.begin;
-      r.departure.lost_rows_end = rows.end;
+      const int64_t first = r.problem.cut.first_row;
+      r.lose_keys(keys, from_diagonal, Range{first + rows.begin, first + rows.end});
     });
   }
 }
@@ -205,7 +201,8 @@ std::string padding_text(const Excerpt& focus, int64_t keys) {
 void try_tile_edges(Refit& refit) {
   const Problem& p = refit.problem();
   const int64_t length = p.sequence(refit.focus().worst().sequence).kv_len;
-  const bool hides_padding = p.causal && (p.align == Align::bottom_right || !p.alignment_matters());
+  const bool hides_padding =
+      p.causal && !p.diagonal && (p.align == Align::bottom_right || !p.alignment_matters());
   // With one length, two tiles that have the same edge give the same reading.
   const auto is_new = [&](int64_t tile, int64_t edge) {
     return p.ragged() || tile == 256 || edge % (2 * tile) != 0;
@@ -220,7 +217,7 @@ void try_tile_edges(Refit& refit) {
                   [tile](Reading& r) {
                     r.late_change = [tile](Reading& part) {
                       const int64_t keys = part.problem.kv_len;
-                      if (keys > tile) part.lose_keys(keys / tile * tile, keys);
+                      if (keys > tile) part.lose_keys({keys / tile * tile, keys});
                     };
                   });
     }
@@ -240,7 +237,7 @@ void try_lost_keys(Refit& refit) {
   if (terms.keys().size() == 0) return;
   const Sequence sequence = refit.problem().sequence(place->sequence);
   const int64_t diagonal =
-      place->row + (refit.problem().align == Align::top_left ? 0 : sequence.kv_len - sequence.q_len);
+      place->row + lower(refit.problem()).band.of(sequence.q_len, sequence.kv_len).diagonal;
   const double given = terms.squares_without({});
 
   std::vector<std::pair<double, Range>> proposals;

@@ -23,7 +23,8 @@ void swap_heads_and_rows(Reading& r) {
 /// The focus means nothing in the other layout, so the last rows of its first head screen the reading.
 void try_swapped_layout(Refit& refit) {
   const Problem& p = refit.problem();
-  const bool per_head_inputs = p.bias || p.alibi || p.sinks || p.dropout > 0 || p.dtype == DType::e4m3;
+  const bool per_head_inputs = std::ranges::any_of(
+      kRoles, [&](Role role) { return p.uses(role) && !has_query_rows(role) && !has_key_rows(role); });
   if (p.ragged() || per_head_inputs || p.kv_len == 0 || p.q_len % p.kv_len != 0) return;
   if (!refit.is_wrong(Role::out) || refit.comparisons()[Role::out]->worst.ratio < 4) return;
   for (const bool causal : {p.causal, true}) {
@@ -56,8 +57,6 @@ void try_bias(Refit& refit) {
          p.mask_inverted ? "--no-mask-inverted" : "--mask-inverted"},
         [](Reading& r) { r.problem.mask_inverted = !r.problem.mask_inverted; });
   }
-  refit.offer({Cause::bias_ignored, matches("without the " + noun)},
-              [](Reading& r) { r.problem.bias.reset(); });
   for (const int axis : {kHead, kBatch}) {
     if (bias.size[axis] == 1 || bias.stride[axis] == 0) continue;
     const char* unit = axis == kHead ? "head" : "batch entry";
@@ -81,18 +80,32 @@ void try_bias(Refit& refit) {
   try_factor("it is not multiplied by log2(e) as the scores are", M_LN2);
 }
 
+void try_misreadings(Refit& refit) {
+  for (const Option* option : kOptions) {
+    if (!option->is_on(refit.problem())) continue;
+    for (const Misreading& misreading : option->misreadings) {
+      Problem problem = refit.problem();
+      Edit edit;
+      if (!misreading.apply(problem, edit)) continue;
+      refit.offer({parse_cause(misreading.cause).value(), matches(misreading.how)}, [&](Reading& r) {
+        r.problem = problem;
+        if (edit) r.add_edit(edit);
+      });
+    }
+  }
+}
+
 void try_descales(Refit& refit) {
-  constexpr std::array kFactors{Role::q_descale, Role::k_descale, Role::v_descale};
   for (const int axis : {kHead, kBatch}) {
     const char* unit = axis == kHead ? "KV head" : "batch entry";
     refit.offer({Cause::descale_shared,
                  matches(fmt::format("in which every {} has the descale factors of the first", unit))},
                 [&](Reading& r) {
-                  for (const Role role : kFactors) r.tensors[role].stride[axis] = 0;
+                  for (const Role role : kDescales) r.tensors[role].stride[axis] = 0;
                 });
   }
   refit.offer({Cause::descale_ignored, matches("without the descale factors")}, [&](Reading& r) {
-    for (const Role role : kFactors) r.map(role, DType::f32, [](const Dims&, double) { return 1.0; });
+    for (const Role role : kDescales) r.map(role, DType::f32, [](const Dims&, double) { return 1.0; });
   });
 }
 
@@ -174,34 +187,14 @@ void try_conventions(Refit& refit) {
 void try_options(Refit& refit) {
   const Problem& p = refit.problem();
   if (p.bias) try_bias(refit);
-  if (p.windowed()) {
-    refit.offer({Cause::window_ignored, matches("without the window")},
-                [](Reading& r) { r.problem.window_left = r.problem.window_right = -1; });
-  }
-  if (p.softcap > 0) {
-    refit.offer({Cause::softcap_ignored, matches("without the softcap")},
-                [](Reading& r) { r.problem.softcap = 0; });
-  }
-  if (p.sinks) {
-    refit.offer({Cause::sinks_ignored, matches("without the sinks")},
-                [](Reading& r) { r.problem.sinks = false; });
-  }
-  if (p.alibi) {
-    refit.offer({Cause::alibi_ignored, matches("without ALiBi")},
-                [](Reading& r) { r.problem.alibi = false; });
-    refit.offer({Cause::alibi_sign, matches("in which ALiBi rewards distance: its sign is wrong")},
-                [](Reading& r) { r.multiply(Role::alibi_slopes, DType::f32, -1); });
-  }
-  if (p.dtype == DType::e4m3) try_descales(refit);
+  try_misreadings(refit);
+  if (is_scaled(p.dtype)) try_descales(refit);
   try_head_mapping(refit);
 }
 
 void try_band_edges(Refit& refit) {
   const Problem& p = refit.problem();
-  const auto lose_diagonal = [](Reading& r) {
-    r.lose_keys(0, 1);
-    r.departure.lost_from_diagonal = true;
-  };
+  const auto lose_diagonal = [](Reading& r) { r.lose_keys({0, 1}, true); };
   if (p.causal) {
     refit.offer({Cause::causal_off_by_one, matches("in which each row also sees the key after its diagonal")},
                 [](Reading& r) {

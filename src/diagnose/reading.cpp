@@ -6,14 +6,12 @@
 namespace attn::diagnosis {
 namespace {
 
-constexpr std::array kQueryRows{Role::q, Role::dout, Role::out, Role::lse, Role::dq};
-constexpr std::array kKeyRows{Role::k, Role::v, Role::dk, Role::dv};
-constexpr std::array kPairs{Role::bias, Role::dropout_keep};
-constexpr std::array kDescales{Role::q_descale, Role::k_descale, Role::v_descale};
+using Axes = TensorRule::Axes;
 
-void cut(Tensors& tensors, std::span<const Role> roles, int axis, int64_t begin, int64_t count,
+void cut(Tensors& tensors, std::initializer_list<Axes> kinds, int axis, int64_t begin, int64_t count,
          int64_t step = 1) {
-  for (const Role role : roles) {
+  for (const Role role : kRoles) {
+    if (std::ranges::count(kinds, rule_of(role).axes) == 0) continue;
     tensors[role] = tensors[role].slice(axis, begin, count);
     tensors[role].stride[axis] *= step;
   }
@@ -21,34 +19,39 @@ void cut(Tensors& tensors, std::span<const Role> roles, int axis, int64_t begin,
 
 }  // namespace
 
-int64_t Reading::diagonal() const {
-  return (problem.align == Align::bottom_right ? problem.kv_len - problem.q_len : 0) +
-         departure.diagonal_shift;
+void Reading::add_edit(const Edit& next) {
+  edit = [first = edit, next](Program& changed) {
+    if (first) first(changed);
+    next(changed);
+  };
 }
 
-void Reading::lose_keys(int64_t begin, int64_t end) {
-  departure.lost_rows_begin = 0;
-  departure.lost_rows_end = problem.q_len;
-  departure.lost_keys_begin = begin;
-  departure.lost_keys_end = end;
+void Reading::lose_keys(Range keys, bool from_diagonal, std::optional<Range> rows) {
+  add_edit([=](Program& changed) {
+    const auto outside = [](const Term& index, Range range) {
+      return (index < range.begin) | (range.end <= index);
+    };
+    const Term kept = outside(from_diagonal ? changed.key - changed.diagonal : changed.key, keys);
+    changed.hide_unless(rows ? kept | outside(changed.row, *rows) : kept);
+  });
 }
 
 void Reading::keep_results(std::initializer_list<Role> kept) {
   for (const Role role : kOutputs) {
     if (std::ranges::count(kept, role) == 0) tensors[role] = {};
   }
-  problem.backward = problem.backward && (tensors[Role::dq] || tensors[Role::dk] || tensors[Role::dv]);
+  problem.backward = problem.backward && has_gradients(tensors);
 }
 
 void Reading::keep_sequence(int64_t index) {
   const Sequence s = problem.sequence(index);
-  cut(tensors, kQueryRows, kBatch, s.q_batch, 1);
-  cut(tensors, kQueryRows, kRow, s.q_begin, s.q_len);
-  cut(tensors, kPairs, kBatch, index, 1);
-  cut(tensors, kPairs, kRow, 0, s.q_len);
-  cut(tensors, kPairs, kColumn, 0, s.kv_len);
-  cut(tensors, kDescales, kBatch, index, 1);
-  cut(tensors, std::array{Role::alibi_slopes}, kBatch, index, 1);
+  cut(tensors, {Axes::queries}, kBatch, s.q_batch, 1);
+  cut(tensors, {Axes::queries}, kRow, s.q_begin, s.q_len);
+  cut(tensors, {Axes::pairs}, kBatch, index, 1);
+  cut(tensors, {Axes::pairs}, kRow, 0, s.q_len);
+  cut(tensors, {Axes::pairs}, kColumn, 0, s.kv_len);
+  cut(tensors, {Axes::per_entry_and_kv_head}, kBatch, index, 1);
+  cut(tensors, {Axes::per_entry_and_head}, kBatch, index, 1);
   problem.cu_seqlens_q.clear();
   problem.cu_seqlens_k.clear();
   problem.seqused_k.clear();
@@ -57,25 +60,25 @@ void Reading::keep_sequence(int64_t index) {
     problem.block_table = std::vector(first, first + problem.pages_per_sequence());
     problem.seqused_k.push_back(static_cast<int32_t>(s.kv_len));
   } else {
-    cut(tensors, kKeyRows, kBatch, s.kv_batch, 1);
-    cut(tensors, kKeyRows, kRow, s.kv_begin, s.kv_len);
+    cut(tensors, {Axes::keys}, kBatch, s.kv_batch, 1);
+    cut(tensors, {Axes::keys}, kRow, s.kv_begin, s.kv_len);
   }
+  problem.cut.first_batch += index;
   problem.batch = 1;
   problem.q_len = s.q_len;
   problem.kv_len = s.kv_len;
 }
 
 void Reading::keep_query_heads(int64_t first, int64_t step, int64_t count) {
-  cut(tensors, kQueryRows, kHead, first, count, step);
-  cut(tensors, kPairs, kHead, first, count, step);
-  cut(tensors, std::array{Role::alibi_slopes, Role::sinks}, kHead, first, count, step);
-  problem.heads = count;
+  cut(tensors, {Axes::queries, Axes::pairs, Axes::per_entry_and_head, Axes::per_head}, kHead, first, count,
+      step);
+  problem.keep_heads(first, step, count);
 }
 
 void Reading::keep_kv_head(int64_t kv_head) {
   keep_query_heads(problem.first_head_of(kv_head), problem.group_step(), problem.group_size());
-  cut(tensors, kKeyRows, kHead, kv_head, 1);
-  cut(tensors, kDescales, kHead, kv_head, 1);
+  cut(tensors, {Axes::keys}, kHead, kv_head, 1);
+  cut(tensors, {Axes::per_entry_and_kv_head}, kHead, kv_head, 1);
   problem.kv_heads = 1;
 }
 
@@ -87,13 +90,8 @@ void Reading::keep_head(int64_t head) {
 }
 
 void Reading::keep_rows(int64_t begin, int64_t count) {
-  departure.diagonal_shift = diagonal() + begin;
-  departure.lost_rows_begin -= begin;
-  departure.lost_rows_end -= begin;
-  problem.align = Align::top_left;
-  problem.q_len = count;
-  cut(tensors, kQueryRows, kRow, begin, count);
-  cut(tensors, kPairs, kRow, begin, count);
+  problem.keep_rows(begin, count);
+  cut(tensors, {Axes::queries, Axes::pairs}, kRow, begin, count);
 }
 
 void Reading::apply_late_change() {
@@ -145,12 +143,18 @@ void Reading::gather_pages() {
   problem.seqused_k.clear();
 }
 
+Program Reading::program() const {
+  Program changed = lower(problem);
+  if (edit) edit(changed);
+  return changed;
+}
+
 Reference Reading::compute() const {
   const double per_score = static_cast<double>(problem.head_dim + problem.v_dim) * (problem.backward ? 4 : 1);
   // Rows go through in tiles, so a few cost as much as sixteen.
   const int64_t rows = problem.batch * problem.kv_heads * round_up(problem.q_len * problem.group_size(), 16);
   *work += static_cast<double>(rows) * static_cast<double>(problem.kv_len) * per_score;
-  return compute_reference(*device, problem, tensors, model, departure);
+  return compute_reference(*device, problem, tensors, model, edit);
 }
 
 Comparison Reading::compare(const Reference& reference, Role role) const {
@@ -159,11 +163,6 @@ Comparison Reading::compare(const Reference& reference, Role role) const {
     *part = part->slice(kRow, 0, tensors[role].size[kRow]);
   }
   return device->compare(tensors[role], expected, largest_finite(problem.dtype_of(role)));
-}
-
-double logit_term(const Problem& problem, double stored) {
-  if (problem.bias != DType::boolean) return stored;
-  return (stored != 0) == problem.seen_mark() ? 0 : -std::numeric_limits<double>::infinity();
 }
 
 std::vector<double> host_values(Device& device, const TensorView& tensor) {

@@ -12,7 +12,7 @@ struct Reading {
   Problem problem;
   Tensors tensors;
   ErrorModel model;
-  Departure departure;
+  Edit edit;
   /// A change that copies tensors, or depends on a sequence's lengths. It is put off until the reading has
   /// been cut to the heads in question, and to sequences of one length.
   std::function<void(Reading&)> late_change;
@@ -20,9 +20,10 @@ struct Reading {
   /// The multiplications of the references that this reading and all its copies have computed.
   std::shared_ptr<double> work = std::make_shared<double>(0);
 
-  /// d: the key on the diagonal of row 0. For sequences of one length.
-  int64_t diagonal() const;
-  void lose_keys(int64_t begin, int64_t end);
+  /// These rows do not see these keys. With `from_diagonal`, the keys count from each row's diagonal.
+  void lose_keys(Range keys, bool from_diagonal = false, std::optional<Range> rows = {});
+  /// Follows the edits so far.
+  void add_edit(const Edit& next);
   /// Takes the other results out of the reading.
   void keep_results(std::initializer_list<Role> kept);
 
@@ -47,6 +48,7 @@ struct Reading {
   /// Copies the pages of a single sequence into ordinary K and V.
   void gather_pages();
 
+  Program program() const;
   Reference compute() const;
   Comparison compare(const Reference& reference, Role role) const;
 };
@@ -56,12 +58,6 @@ struct Place {
   int64_t sequence, head, row;
 };
 
-constexpr bool has_key_rows(Role role) {
-  return role == Role::k || role == Role::v || role == Role::dk || role == Role::dv;
-}
-
-/// What an element of the bias adds to its logit.
-double logit_term(const Problem& problem, double stored);
 /// The elements in row-major order.
 std::vector<double> host_values(Device& device, const TensorView& tensor);
 /// Where an element of a result lies; nothing if its row belongs to no sequence.

@@ -14,21 +14,6 @@ namespace {
 constexpr double kTermsOfTinyWeights = 256;
 constexpr std::array kOperands{Role::q, Role::k, Role::v, Role::dout};
 
-/// Rounds `role` times `factor` to the problem's dtype, and takes the factor out of the scale. `used` is the
-/// factor as the kernel holds it.
-void round_scaled(Reading& r, Role role, double factor, double used) {
-  if (factor == 1) return;
-  if (role == Role::k) r.gather_pages();
-  r.multiply(role, r.problem.dtype, used);
-  r.problem.scale = r.problem.softmax_scale() / factor;
-  // The reference now differentiates by the scaled tensor.
-  r.multiply(role == Role::q ? Role::dq : Role::dk, DType::f32, 1 / factor);
-  if (!r.problem.backward) return;
-  // The other gradient may be formed from either the rounded tensor or the given one.
-  r.model.probability *= 2;
-  r.model.output_underflow *= 1 + 1 / std::abs(factor);
-}
-
 std::vector<Rounding> scaled_operands(const Problem& problem) {
   const double scale = problem.softmax_scale();
   struct Factors {
@@ -88,6 +73,19 @@ int64_t row_number(const Dims& at, const Dims& size) {
 }
 
 }  // namespace
+
+void round_scaled(Reading& r, Role role, double factor, double used) {
+  if (factor == 1) return;
+  if (role == Role::k) r.gather_pages();
+  r.multiply(role, r.problem.dtype, used);
+  r.problem.scale = r.problem.softmax_scale() / factor;
+  // The reference now differentiates by the scaled tensor.
+  r.multiply(role == Role::q ? Role::dq : Role::dk, DType::f32, 1 / factor);
+  if (!r.problem.backward) return;
+  // The other gradient may be formed from either the rounded tensor or the given one.
+  r.model.probability *= 2;
+  r.model.output_underflow *= 1 + 1 / std::abs(factor);
+}
 
 std::vector<Rounding> operand_roundings(const Problem& problem) {
   if (size_of(problem.dtype) == 2 && problem.softmax_scale() != 0) return scaled_operands(problem);

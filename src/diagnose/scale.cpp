@@ -1,4 +1,4 @@
-// A wrong scale of the scores, and a wrong factor on a result.
+// A wrong scale of the scores or of what a score function adds to them, and a wrong factor on a result.
 #include <fmt/format.h>
 
 #include <cstdlib>
@@ -9,12 +9,22 @@
 namespace attn::diagnosis {
 namespace {
 
+using SetScale = void (*)(Reading&, double);
+
+void set_softmax_scale(Reading& r, double scale) { r.problem.scale = scale; }
+
+void scale_score_function(Reading& r, double factor) {
+  const Term score = Term::of(Op::score);
+  const Term logit = r.problem.score_mod.term.value();
+  r.problem.score_mod.term = select(equal(logit, kHidden), kHidden, score + (logit - score) * factor);
+}
+
 /// The least-squares scale of one reading, on an excerpt. `weighted` counts errors in allowances, which holds
 /// only near the scale given.
 class ScaleFit {
  public:
-  ScaleFit(const Excerpt& excerpt, Reading reading, bool weighted = false)
-      : excerpt_(excerpt), reading_(excerpt.cut(std::move(reading))), weighted_(weighted) {}
+  ScaleFit(const Excerpt& excerpt, Reading reading, bool weighted = false, SetScale set = set_softmax_scale)
+      : excerpt_(excerpt), reading_(excerpt.cut(std::move(reading))), weighted_(weighted), set_(set) {}
 
   struct Point {
     double scale;
@@ -23,8 +33,9 @@ class ScaleFit {
   };
 
   Point at(double scale) {
-    reading_.problem.scale = scale;
-    Point point{scale, excerpt_.values_of(reading_).error};
+    Reading scaled = reading_;
+    set_(scaled, scale);
+    Point point{scale, excerpt_.values_of(scaled).error};
     for (size_t i = 0; i < point.error.size(); ++i) {
       const double allowance = excerpt_.given().allowance[i];
       if (weighted_ || std::isinf(allowance)) point.error[i] /= allowance;
@@ -69,6 +80,7 @@ class ScaleFit {
   const Excerpt& excerpt_;
   Reading reading_;
   bool weighted_;
+  SetScale set_;
 };
 
 struct KnownScale {
@@ -149,6 +161,17 @@ void try_scales(Refit& refit) {
   for (const auto& [cause, change] : other_causal_readings(p)) {
     if (cause.cause == Cause::causal) try_fitted_scale(refit, cause, change);
   }
+}
+
+void try_score_factor(Refit& refit) {
+  if (!refit.problem().score_mod || has_few_weights(refit.problem())) return;
+  ScaleFit fit(refit.forward_focus(), refit.given(), false, scale_score_function);
+  const double factor = fit.shortest(fit.refine(fit.at(1)));
+  if (factor == 1) return;
+  refit.offer(
+      {Cause::score_mod_scaled,
+       matches(fmt::format("in which the score function changes each score {:.4g} times as much", factor))},
+      [factor](Reading& r) { scale_score_function(r, factor); });
 }
 
 void try_factors(Refit& refit) {

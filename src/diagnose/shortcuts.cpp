@@ -2,7 +2,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <numeric>
 
 #include "diagnose/causes.hpp"
 #include "diagnose/roundings.hpp"
@@ -42,46 +41,42 @@ struct ScoreRoundings {
   bool q, product, scaled;
 };
 
-/// Adds the rounding error of each score to the bias of a reading of one KV head. Returns false if a score
-/// overflows, which would have left no finite result to explain, or is so large that rounding levels its row:
-/// a clamp or a finite stand-in for -inf does the same.
-bool round_scores(Reading& r, const ScoreRoundings& rounds) {
-  r.gather_pages();
-  Problem& p = r.problem;
-  const std::vector<double> q = host_values(*r.device, r.tensors[Role::q]);
-  const std::vector<double> k = host_values(*r.device, r.tensors[Role::k]);
-  const double scale = p.softmax_scale();
-  const auto round = [&](bool wanted, double x) { return wanted ? round_to(p.dtype, x) : x; };
-  std::vector<double> q_used = q;
-  for (double& x : q_used) x = rounds.q ? round(true, x * scale) : x;
-  if (!p.bias) r.device->fill_elements(r.replace(Role::bias, DType::f32, p.shape_of(Role::bias)), 0);
-  constexpr double kLevellingError = 128;
-  bool telling = true;
-  r.map(Role::bias, DType::f64, [&](const Dims& at, double stored) {
-    const double bias = logit_term(p, stored);
-    const auto dot = [&](const std::vector<double>& rows) {
-      const double* key = &k[at[kColumn] * p.head_dim];
-      return std::inner_product(key, key + p.head_dim, &rows[(at[kHead] * p.q_len + at[kRow]) * p.head_dim],
-                                0.0);
+void round_scores(Reading& r, const ScoreRoundings& rounds) {
+  const DType dtype = r.problem.dtype;
+  const double scale = rounds.q ? 1 : r.problem.softmax_scale();
+  if (rounds.q) round_scaled(r, Role::q, r.problem.softmax_scale(), r.problem.softmax_scale());
+  r.add_edit([=](Program& program) {
+    const auto round = [&](bool wanted, const Term& x) {
+      return wanted ? Term::of(Op::round, {x}, dtype) : x;
     };
-    const double score = round(rounds.scaled, round(rounds.product, dot(q_used)) * (rounds.q ? 1 : scale));
-    telling = telling && std::abs(round(true, score)) * unit_roundoff(p.dtype) < kLevellingError;
-    return round(rounds.scaled || !rounds.product, score + bias) - dot(q) * scale;
+    const Term given = Term::of(Op::score);
+    const Term score = round(rounds.scaled, round(rounds.product, given / scale) * scale);
+    program.score = round(rounds.scaled || !rounds.product, substituted(program.score, {{Op::score, score}}));
   });
-  p.bias = DType::f64;
-  return telling;
+}
+
+/// A score that overflows leaves no finite result to explain. One so large that rounding levels its row does
+/// what a clamp or a finite stand-in for -inf does.
+bool has_telling_scores(Reading r) {
+  constexpr double kLevellingError = 128;
+  r.keep_results({});
+  const DType dtype = r.problem.dtype;
+  return r.problem.softmax_scale() != 0 &&
+         std::ranges::all_of(host_values(*r.device, r.compute().expected[Role::lse].value), [&](double lse) {
+           return lse == kHidden || std::abs(round_to(dtype, lse)) * unit_roundoff(dtype) < kLevellingError;
+         });
 }
 
 double share_with_rounded_scores(const Refit& refit, const Excerpt& excerpt) {
-  constexpr double kMostScores = 4e6;  // They are held in memory.
   const Reading given = excerpt.cut(refit.given());
   double share = 1;
-  if (static_cast<double>(count_of(given.problem.shape_of(Role::bias))) > kMostScores) return share;
+  if (!has_telling_scores(given)) return share;
   for (const ScoreRoundings& rounds :
        {ScoreRoundings{false, true, true}, {false, true, false}, {false, false, false}, {true, true, true}}) {
     if (!refit.open()) break;
     Reading part = given;
-    if (round_scores(part, rounds)) share = std::min(share, excerpt.share_left(excerpt.values_of(part)));
+    round_scores(part, rounds);
+    share = std::min(share, excerpt.share_left(excerpt.values_of(part)));
   }
   return share;
 }

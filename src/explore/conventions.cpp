@@ -60,19 +60,25 @@ std::optional<Alignment> find_alignment(Runner& runner, const Problem& like) {
 void declare_built_in(Runner& runner, const Problem& problem, Report& report) {
   Abilities& abilities = runner.abilities();
   abilities.built_in = 0;
-  if (!abilities.is_function) return;
-  abilities.built_in = features_of(problem) & ~abilities.features &
-                       (ATTN_CAUSAL | ATTN_WINDOW | ATTN_SCALE | ATTN_SOFTCAP | ATTN_DROPOUT);
+  for (const Option* option : kOptions) {
+    // A plug-in declares its options, but cannot say that it has one mask or score of its own.
+    const bool may_be = option->form() == Option::Form::function
+                            ? !abilities.is_ours
+                            : abilities.is_function && option->form() != Option::Form::none;
+    if (may_be && option->needs_feature(problem)) abilities.built_in |= option->feature & ~abilities.features;
+  }
   if (abilities.built_in == 0) return;
-  report.assume(fmt::format("the function has no parameter for {}, and is taken to have that built in",
+  report.assume(fmt::format("the {} has no parameter for {}, and is taken to have that built in",
+                            abilities.is_function ? "function" : "kernel",
                             listed(feature_names(abilities.built_in))));
 }
 
 bool follow_conventions(Runner& runner, const ProblemFlags& stated, Problem& problem, Report& report) {
   Abilities& abilities = runner.abilities();
-  problem.lse_base_2 = stated.lse_base_2.value_or(abilities.has(ATTN_LSE_BASE_2));
-  if (stated.align) {
-    problem.align = *stated.align;
+  const Problem* base = stated.find(kLseBase);
+  problem.lse_base_2 = base != nullptr ? base->lse_base_2 : abilities.has(ATTN_LSE_BASE_2);
+  if (const Problem* aligned = stated.find(kAlign)) {
+    problem.align = aligned->align;
     return true;
   }
   if (!abilities.has(kAlignments)) {

@@ -2,7 +2,7 @@
 
 // What a kernel leaves unsaid, and is then held to.
 
-#include "plugin/runner.hpp"
+#include "trial/runner.hpp"
 
 namespace attn {
 

@@ -29,7 +29,7 @@ int64_t draw_length(Random& random) {
 void draw_sizes(Problem& p, const Space& space, Random& random) {
   const Abilities& abilities = space.abilities;
   p.dtype = random.pick(space.dtypes);
-  if (p.dtype == DType::e4m3 && random.percent(50)) p.dtype = space.dtypes[0];
+  if (is_scaled(p.dtype) && random.percent(50)) p.dtype = space.dtypes[0];
   if (space.head_dims.empty() || (!space.dim_pairs.empty() && random.percent(8))) {
     const auto [head_dim, v_dim] = random.pick(space.dim_pairs);
     p.head_dim = head_dim;
@@ -74,21 +74,19 @@ void draw_options(Problem& p, const Space& space, const Probe& probe, Random& ra
     const bool drawn = random.percent(chance) || (probe.wants & feature) != 0;
     return drawn && abilities.has(feature) && (probe.avoids & feature) == 0;
   };
-  p.causal = space.always_causal || on(ATTN_CAUSAL, 50);
+  p.causal = space.always_causal;
+  p.backward = abilities.backward && random.percent(65);
   if (abilities.has(ATTN_TOP_LEFT) && abilities.has(ATTN_BOTTOM_RIGHT))
     p.align = random.pick({Align::top_left, Align::bottom_right});
-  if (on(ATTN_WINDOW, 18)) {
-    p.window_left = random.pick<int64_t>({1, 15, 32, 63, 64, 100, 128});
-    p.window_right = p.causal ? 0 : random.pick<int64_t>({0, 7, 64});
+  // What is pinned comes later, and has a say in what goes with it.
+  Problem pinned;
+  space.pins.flags().apply_to(pinned);
+  for (const Option* option : kOptions) {
+    if (option->chance > 0 && on(option->feature, option->chance) && option->goes_with(p) &&
+        option->goes_with(pinned))
+      option->turn_on(p, random);
   }
-  if (on(ATTN_SCALE, 25)) p.scale = random.pick({0.05, 0.1, 0.2, 0.3});
-  if (on(ATTN_SOFTCAP, 12)) p.softcap = random.pick({1.5, 4.0, 30.0});
-  if (on(ATTN_BIAS, 10)) p.bias = p.dtype_of(Role::out);
-  if (on(ATTN_BOOL_MASK, 7)) p.bias = DType::boolean;
-  if (p.bias && !space.always_causal && random.percent(70)) p.causal = false;
-  p.alibi = on(ATTN_ALIBI, 8);
-  p.sinks = on(ATTN_SINKS, 8);
-  p.backward = abilities.backward && random.percent(65);
+  if ((p.bias || p.mask_mod) && !p.diagonal && !space.always_causal && random.percent(70)) p.causal = false;
 }
 
 Packing draw_packing(const Space& space, const Probe& probe, Random& random) {
@@ -146,7 +144,7 @@ void complete(Problem& p, const Packing& packing, const Space& space, Random& ra
     p.q_len = p.kv_len;
   if (packing.ragged()) p.bias.reset();
   pack(p, packing, space.abilities, random);
-  p.backward = p.backward && !p.paged() && p.dtype != DType::e4m3;
+  p.backward = p.backward && p.can_have_gradients();
 }
 
 Trial trial_for(const Problem& problem, const Probe& probe, const Space& space, uint64_t seed) {

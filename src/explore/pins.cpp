@@ -12,16 +12,21 @@ bool admits(const std::vector<T>& values, const T& value) {
   return values.empty() || std::ranges::count(values, value) > 0;
 }
 
-template <class T>
-std::optional<T> first_of(const std::vector<T>& values) {
-  return values.empty() ? std::nullopt : std::optional(values[0]);
-}
-
 }  // namespace
 
 ProblemFlags Pins::flags() const {
-  return {causal,   align,      first_of(windows), first_of(scales), first_of(softcaps), first_of(dropouts),
-          backward, lse_base_2, kv_head_modulo,    mask_inverted};
+  ProblemFlags first;
+  for (const Setting& setting : options) {
+    if (first.find(*setting.option) == nullptr) first.settings.push_back(setting);
+  }
+  return first;
+}
+
+std::vector<Setting> Pins::settings_of(const Option& option) const {
+  std::vector<Setting> settings;
+  std::ranges::copy_if(options, std::back_inserter(settings),
+                       [&](const Setting& setting) { return setting.option == &option; });
+  return settings;
 }
 
 std::vector<Pins> Pins::one_value_each() const {
@@ -33,8 +38,13 @@ std::vector<Pins> Pins::one_value_each() const {
       ((has_new = has_new || turn < lists.size()), ...);
       ((lists = lists.empty() ? lists : std::vector{lists[turn % lists.size()]}), ...);
     };
-    narrow(pins.shapes, pins.kv_lens, pins.kv_heads, pins.head_dims, pins.v_dims, pins.dtypes, pins.windows,
-           pins.scales, pins.softcaps, pins.dropouts);
+    narrow(pins.shapes, pins.kv_lens, pins.kv_heads, pins.head_dims, pins.v_dims, pins.dtypes);
+    pins.options.clear();
+    for (const Option* option : kOptions) {
+      std::vector<Setting> settings = settings_of(*option);
+      narrow(settings);
+      pins.options.insert(pins.options.end(), settings.begin(), settings.end());
+    }
     if (!has_new) return all;
     all.push_back(std::move(pins));
   }
@@ -46,13 +56,17 @@ bool Pins::has_sizes() const {
 }
 
 bool Pins::allow(const Problem& p) const {
-  // A probe that needs only the forward pass may leave out the backward one.
+  const auto is_met = [&](const Setting& pinned) {
+    // A probe that needs only the forward pass may leave out the backward one.
+    return (pinned.option == &kBackward && !p.backward) ||
+           std::ranges::any_of(options, [&](const Setting& setting) {
+             return setting.option == pinned.option && setting.option->agree(setting.holder, p);
+           });
+  };
   return admits(shapes, {p.batch, p.heads, p.q_len, p.head_dim}) && admits(kv_lens, p.kv_len) &&
          admits(kv_heads, p.kv_heads) && admits(head_dims, p.head_dim) && admits(v_dims, p.v_dim) &&
-         admits(dtypes, p.dtype) && admits(windows, {p.window_left, p.window_right}) &&
-         admits(scales, p.softmax_scale()) && admits(softcaps, p.softcap) && admits(dropouts, p.dropout) &&
-         causal.value_or(p.causal) == p.causal && (backward.value_or(true) || !p.backward) &&
-         align.value_or(p.align) == p.align && (shapes.empty() || !kv_lens.empty() || p.kv_len == p.q_len);
+         admits(dtypes, p.dtype) && std::ranges::all_of(options, is_met) &&
+         (shapes.empty() || !kv_lens.empty() || p.kv_len == p.q_len);
 }
 
 void Pins::apply_to(Problem& p, uint64_t seed) const {
@@ -74,12 +88,10 @@ void Pins::apply_to(Problem& p, uint64_t seed) const {
   choose(kv_lens, p.kv_len);
   choose(v_dims, p.v_dim);
   choose(dtypes, p.dtype);
-  ProblemFlags chosen = flags();
-  choose(windows, chosen.window);
-  choose(scales, chosen.scale);
-  choose(softcaps, chosen.softcap);
-  choose(dropouts, chosen.dropout);
-  chosen.apply_to(p);
+  for (const Option* option : kOptions) {
+    if (const auto settings = settings_of(*option); !settings.empty())
+      option->copy(random.pick(settings).holder, p);
+  }
 }
 
 }  // namespace attn

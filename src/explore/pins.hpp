@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/problem.hpp"
+#include "attention/option.hpp"
 
 namespace attn {
 
@@ -9,13 +9,11 @@ struct Pins {
   std::vector<Dims> shapes;  ///< (batch, heads, q_len, head_dim). Sizes that are not pinned follow it.
   std::vector<int64_t> kv_lens, kv_heads, head_dims, v_dims;
   std::vector<DType> dtypes;
-  std::vector<std::array<int64_t, 2>> windows;
-  std::vector<double> scales, softcaps, dropouts;
-  std::optional<bool> causal, backward, lse_base_2, kv_head_modulo, mask_inverted;
-  std::optional<Align> align;
+  std::vector<Setting> options;  ///< An option may have several.
 
   /// With the first of each list.
   ProblemFlags flags() const;
+  std::vector<Setting> settings_of(const Option& option) const;
   bool allow(const Problem& problem) const;
   /// Gives each pinned parameter one of its values, chosen by the seed.
   void apply_to(Problem& problem, uint64_t seed) const;

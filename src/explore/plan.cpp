@@ -91,19 +91,12 @@ class Bases {
 
   void add_options() {
     // Many kernels take each option alone, but not a mask beside `causal`.
-    const auto with = [&](uint64_t feature, const Change& change) {
-      if (abilities_.has(feature)) add([&](Problem& p) { make_simple(p), change(p); });
-      if (abilities_.has(feature) && !space_.compiles)
-        add([&](Problem& p) { change(p), set_lengths(p, 65, 130); });
-    };
-    with(ATTN_WINDOW, [](Problem& p) { p.window_left = 31, p.window_right = p.causal ? 0 : 7; });
-    with(ATTN_SCALE, [](Problem& p) { p.scale = 0.2; });
-    with(ATTN_SOFTCAP, [](Problem& p) { p.softcap = 1.5; });
-    with(ATTN_BIAS, [](Problem& p) { p.bias = p.dtype_of(Role::out); });
-    with(ATTN_BOOL_MASK, [](Problem& p) { p.bias = DType::boolean; });
-    with(ATTN_ALIBI, [](Problem& p) { p.alibi = true; });
-    with(ATTN_SINKS, [](Problem& p) { p.sinks = true; });
-    with(ATTN_DROPOUT, [](Problem& p) { p.dropout = 0.1; });
+    for (const Option* option : kOptions) {
+      if (!abilities_.has(option->feature) || option == &kCausal || !option->goes_with(space_.usual))
+        continue;
+      add([&](Problem& p) { make_simple(p), option->usual(p); });
+      if (!space_.compiles) add([&](Problem& p) { option->usual(p), set_lengths(p, 65, 130); });
+    }
   }
 
   void add_packings(int64_t spare_rows) {

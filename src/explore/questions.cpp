@@ -5,7 +5,7 @@
 
 #include <algorithm>
 
-#include "plugin/abilities.hpp"
+#include "trial/abilities.hpp"
 
 namespace attn {
 namespace {
@@ -19,6 +19,11 @@ Topics topics_of(const Trial& trial) {
   Topics topics = feature_names(features_of(trial.problem()));
   topics.insert(topics.begin(), {probe_topic(trial.probe), std::string(name_of(trial.problem().dtype))});
   return topics;
+}
+
+std::string topic_of(const Option& option, const Problem& problem) {
+  return option.form() == Option::Form::on_off && option.is_on(problem) ? option.noun
+                                                                        : option.spelled(problem);
 }
 
 /// Spelled as the flags that pin them.
@@ -38,27 +43,24 @@ Topics topics_of(const Pins& pins) {
   add("--kv-heads", pins.kv_heads);
   add("--head-dim", pins.head_dims);
   add("--v-dim", pins.v_dims);
-  add("--window", pins.windows);
-  add("--scale", pins.scales);
-  add("--softcap", pins.softcaps);
-  add("--dropout", pins.dropouts);
   for (const DType dtype : pins.dtypes) topics.emplace_back(name_of(dtype));
-  if (pins.causal) topics.emplace_back(*pins.causal ? "causal" : "--no-causal");
+  for (const auto& [option, holder] : pins.options) {
+    if (option->feature != 0) topics.push_back(topic_of(*option, holder));
+  }
   return topics;
 }
 
-Pins pins_met_by(const Problem& p) {
-  return {{{p.batch, p.heads, p.q_len, p.head_dim}},
-          {p.kv_len},
-          {p.kv_heads},
-          {p.head_dim},
-          {p.v_dim},
-          {p.dtype},
-          {{p.window_left, p.window_right}},
-          {p.softmax_scale()},
-          {p.softcap},
-          {p.dropout},
-          p.causal};
+Topics pins_met_by(const Problem& p) {
+  Topics topics = topics_of(Pins{{{p.batch, p.heads, p.q_len, p.head_dim}},
+                                 {p.kv_len},
+                                 {p.kv_heads},
+                                 {p.head_dim},
+                                 {p.v_dim},
+                                 {p.dtype}});
+  for (const Option* option : kOptions) {
+    if (option->feature != 0 && option->form() != Option::Form::none) topics.push_back(topic_of(*option, p));
+  }
+  return topics;
 }
 
 void answer_backward(const Observation& observation, Answer forward, Coverage& coverage) {
@@ -81,7 +83,8 @@ void pose_questions(const Trial& trial, Coverage& coverage) {
 
 void require_pins(const Pins& pins, Coverage& coverage) {
   for (const std::string& topic : topics_of(pins)) coverage.ask({.topic = topic, .required = true});
-  if (pins.backward == true) require_pass(Pass::backward, coverage);
+  if (const auto backward = pins.settings_of(kBackward); !backward.empty() && backward[0].holder.backward)
+    require_pass(Pass::backward, coverage);
 }
 
 void require_probe(const std::string& name, Coverage& coverage) {
@@ -101,7 +104,7 @@ void answer_questions(const Trial& trial, const Observation& observation, Covera
     obstacle = is_blunt ? "rounding alone could explain most of a result" : "";
   }
   Topics topics = topics_of(trial);
-  for (const std::string& topic : topics_of(pins_met_by(trial.problem()))) topics.push_back(topic);
+  for (const std::string& topic : pins_met_by(trial.problem())) topics.push_back(topic);
   topics.push_back(pass_topic(Pass::forward));
   for (const std::string& topic : topics) coverage.answer(topic, answer, obstacle);
   if (trial.problem().backward) answer_backward(observation, answer, coverage);

@@ -2,9 +2,9 @@
 
 // The questions that trials put to a kernel. A trial answers only those that it really asked.
 
-#include "core/observation.hpp"
-#include "core/trial.hpp"
 #include "explore/pins.hpp"
+#include "trial/observation.hpp"
+#include "trial/trial.hpp"
 
 namespace attn {
 

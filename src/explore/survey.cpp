@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "attention/index_check.hpp"
 #include "core/text.hpp"
 #include "explore/conventions.hpp"
 #include "explore/generate.hpp"
@@ -13,10 +14,9 @@
 namespace attn {
 namespace {
 
-constexpr std::array kDtypes{DType::bf16, DType::f16, DType::f32, DType::e4m3};
 /// The usual ones first, since a kernel that compiles for each may not get them all.
-constexpr std::array<int64_t, 18> kHeadDims{64,  128, 32, 80, 256, 96, 16, 40, 192,
-                                            160, 112, 72, 48, 24,  8,  20, 7,  512};
+constexpr std::array<int64_t, 19> kHeadDims{64,  128, 32, 80, 256, 96, 16, 40,  192, 160,
+                                            112, 72,  48, 24, 8,   20, 7,  512, 1024};
 constexpr std::array<int64_t, 4> kPageSizes{16, 256, 64, 1};
 /// A kernel compiles if so many calls of the survey each take so long to.
 constexpr int kCompilingCalls = 4;
@@ -52,7 +52,7 @@ std::vector<Problem> plain_candidates(const Pins& pins, const Abilities& abiliti
   };
   for (const auto& [q_len, kv_len] : kLengths) {
     for (const auto& [head_dim, v_dim] : kDims) {
-      for (const DType dtype : kDtypes) {
+      for (const DType dtype : operand_dtypes()) {
         for (const bool causal : {false, true}) add({dtype, 2, 4, 4, q_len, kv_len, head_dim, v_dim, causal});
       }
     }
@@ -86,7 +86,7 @@ class Surveyor {
 
   void survey_sizes() {
     const Problem& plain = space_.plain;
-    for (const DType dtype : kDtypes) {
+    for (const DType dtype : operand_dtypes()) {
       if (dtype == plain.dtype || takes([&](Problem& p) { p.dtype = dtype; })) space_.dtypes.push_back(dtype);
     }
     const std::vector<int64_t> asked = space_.pins.head_dims;
@@ -130,16 +130,16 @@ class Surveyor {
       if (abilities.has(feature) && !takes(change)) abilities.features &= ~feature;
     };
     space_.always_causal = space_.plain.causal && !takes([](Problem& p) { p.causal = false; });
-    keep_if(ATTN_CAUSAL, [](Problem& p) { p.causal = true; });
-    keep_if(ATTN_WINDOW, [](Problem& p) { p.window_left = 31, p.window_right = p.causal ? 0 : 31; });
-    keep_if(ATTN_SCALE, [](Problem& p) { p.scale = 0.1; });
-    keep_if(ATTN_SOFTCAP, [](Problem& p) { p.softcap = 5; });
-    keep_if(ATTN_BIAS, [](Problem& p) { p.bias = p.dtype_of(Role::out); });
-    keep_if(ATTN_BOOL_MASK, [](Problem& p) { p.bias = DType::boolean; });
+    abilities.backward = abilities.backward && space_.plain.can_have_gradients() &&
+                         takes([](Problem& p) { p.backward = true; });
+    for (const Option* option : kOptions) {
+      if (option->usual == nullptr) continue;
+      const bool is_of_backward = option->tensor && pass_of(*option->tensor) == Pass::backward;
+      if (!option->goes_with(space_.plain) || (is_of_backward && !abilities.backward))
+        abilities.features &= ~option->feature;
+      keep_if(option->feature, option->usual);
+    }
     keep_if(ATTN_GROUPED_HEADS, [](Problem& p) { p.heads = p.heads == p.kv_heads ? 2 * p.heads : p.heads; });
-    keep_if(ATTN_DROPOUT, [](Problem& p) { p.dropout = 0.1; });
-    keep_if(ATTN_ALIBI, [](Problem& p) { p.alibi = true; });
-    keep_if(ATTN_SINKS, [](Problem& p) { p.sinks = true; });
     const auto packed = [&](const Packing& packing) {
       return [&abilities, packing](Problem& p) {
         Random random(0);
@@ -156,8 +156,6 @@ class Surveyor {
         abilities.has(ATTN_PAGED) && takes(packed({.queries = true, .page_size = space_.page_sizes[0]}));
     if (!space_.plain.varlen()) keep_if(ATTN_VARLEN, packed({.queries = true, .keys = true}));
     keep_if(ATTN_SEQUSED, packed({.used_keys = true}));
-    const bool modelled = !space_.plain.paged() && space_.plain.dtype != DType::e4m3;
-    abilities.backward = abilities.backward && modelled && takes([](Problem& p) { p.backward = true; });
   }
 
   /// A kernel may refuse a combination of things that it takes one by one.
@@ -216,11 +214,12 @@ std::optional<Problem> find_plain_problem(Runner& runner, const Pins& pins, cons
   std::optional<Observation> first_no;
   std::optional<Problem> first_raising;
   for (Problem problem : plain_candidates(pins, runner.abilities())) {
-    validate(problem);
+    // Another size may suit a function's tables.
+    if (!pins.shapes.empty() || !index_error(problem)) validate(problem);
     Report unused;
     declare_built_in(runner, problem, unused);
     const Abilities& abilities = runner.abilities();
-    if (!pins.align && abilities.has(ATTN_TOP_LEFT) && !abilities.has(ATTN_BOTTOM_RIGHT))
+    if (pins.settings_of(kAlign).empty() && abilities.has(ATTN_TOP_LEFT) && !abilities.has(ATTN_BOTTOM_RIGHT))
       problem.align = Align::top_left;
     const Observation observation =
         call({.subject = {problem}, .natural_order = abilities.natural_order(), .judged = false});
@@ -258,9 +257,11 @@ Space survey(Runner& runner, const Pins& pins, const Problem& plain, const Surve
 
   // Whatever of these moves the diagonal shows its alignment.
   Problem uneven = plain;
-  uneven.causal = plain.causal || space.abilities.has(ATTN_CAUSAL);
-  if (!uneven.causal && !uneven.windowed() && space.abilities.has(ATTN_WINDOW)) uneven.window_left = 31;
-  uneven.alibi = !uneven.causal && !uneven.windowed() && space.abilities.has(ATTN_ALIBI);
+  for (const Option* option : kOptions) {
+    if (option->follows_diagonal && space.abilities.has(option->feature) &&
+        !any_is_on(uneven, &Option::follows_diagonal))
+      option->usual(uneven);
+  }
   if (uneven.q_len == uneven.kv_len) uneven.kv_len *= 2;
   if (uneven.ragged()) uneven = packed_as_needed(uneven, space.abilities, plain.page_size);
   if (!follow_conventions(runner, pins.flags(), uneven, report)) {

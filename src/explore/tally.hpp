@@ -1,7 +1,7 @@
 #pragma once
 
-#include "core/observation.hpp"
-#include "core/trial.hpp"
+#include "trial/observation.hpp"
+#include "trial/trial.hpp"
 
 namespace attn {
 

@@ -9,30 +9,6 @@
 namespace attn {
 namespace {
 
-struct ElementInfo {
-  std::string_view name;
-  int64_t size;
-};
-
-constexpr std::array<ElementInfo, 18> kElements{{{"float32", 4},
-                                                 {"float16", 2},
-                                                 {"bfloat16", 2},
-                                                 {"float8_e4m3fn", 1},
-                                                 {"bool", 1},
-                                                 {"int32", 4},
-                                                 {"float64", 8},
-                                                 {"int8", 1},
-                                                 {"uint8", 1},
-                                                 {"int16", 2},
-                                                 {"uint16", 2},
-                                                 {"uint32", 4},
-                                                 {"int64", 8},
-                                                 {"uint64", 8},
-                                                 {"float8_e5m2", 1},
-                                                 {"void8", 1},
-                                                 {"void16", 2},
-                                                 {"an unsupported type", 1}}};
-
 template <class T>
 double load_as(const void* data, int64_t offset) {
   return static_cast<double>(static_cast<const T*>(data)[offset]);
@@ -55,8 +31,6 @@ double load_element(const Array& array, int64_t offset) {
       return load_as<int64_t>(array.data, offset);
     case Element::u64:
       return load_as<uint64_t>(array.data, offset);
-    case Element::e5m2:
-      return f16_to_float(static_cast<const uint8_t*>(array.data)[offset] << 8);
     case Element::raw16:
       return load(array.data, DType::bf16, offset);
     default:
@@ -131,17 +105,6 @@ double span_of(const Shape& shape, const Shape& stride) {
 }
 
 }  // namespace
-
-int64_t size_of(Element element) { return kElements.at(static_cast<size_t>(element)).size; }
-std::string_view name_of(Element element) { return kElements.at(static_cast<size_t>(element)).name; }
-
-Element parse_element(std::string_view name) {
-  if (name.starts_with("torch.")) name.remove_prefix(6);
-  for (size_t i = 0; i < kElements.size(); ++i) {
-    if (kElements[i].name == name) return static_cast<Element>(i);
-  }
-  return Element::other;
-}
 
 std::string shape_text(const Shape& shape) {
   std::string text;

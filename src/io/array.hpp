@@ -13,13 +13,6 @@ std::string shape_text(const Shape& shape);
 int64_t element_count(const Shape& shape);
 Shape row_major(const Shape& shape);
 
-constexpr Element element_of(DType dtype) { return static_cast<Element>(dtype); }
-constexpr bool has_dtype(Element element) { return element <= Element::f64; }
-constexpr bool is_floating(Element element) { return element <= Element::e4m3 || element == Element::f64; }
-constexpr bool is_integer(Element element) {
-  return element == Element::i32 || (element >= Element::i8 && element <= Element::u64);
-}
-
 /// A number for Array::storage that no other array read from a file has.
 int new_storage();
 /// An array over `storage`, which is aligned. Throws InputError if it reaches outside.

@@ -7,26 +7,9 @@
 #include <memory>
 #include <string_view>
 
-#include "core/error.hpp"
+#include "core/reject.hpp"
 
 namespace attn {
-
-template <class... Args>
-[[noreturn]] void reject(fmt::format_string<Args...> cause, Args&&... args) {
-  throw InputError(fmt::format(cause, std::forward<Args>(args)...));
-}
-
-/// Runs `action`, and puts `source` in front of the message of any error about the input.
-template <class Action>
-auto blaming(const std::string& source, const Action& action) {
-  try {
-    return action();
-  } catch (const InputError& error) {
-    throw InputError(source + ": " + error.what());
-  } catch (const Inconclusive& error) {
-    throw Inconclusive(source + ": " + error.what());
-  }
-}
 
 /// Memory, with a share in whatever owns it.
 struct Bytes {

@@ -2,37 +2,10 @@
 
 #include <variant>
 
+#include "io/element.hpp"
 #include "io/saved_case.hpp"
 
 namespace attn {
-
-/// What an array's elements may be. The first seven are those of DType, with the same values.
-enum class Element : int32_t {
-  f32,
-  f16,
-  bf16,
-  e4m3,
-  boolean,
-  i32,
-  f64,
-  i8,
-  u8,
-  i16,
-  u16,
-  u32,
-  i64,
-  u64,
-  e5m2,
-  raw8,   ///< One byte of an unnamed format, as numpy saves an fp8 of ml_dtypes.
-  raw16,  ///< Two such bytes.
-  other,  ///< Never read.
-};
-
-int64_t size_of(Element element);
-/// PyTorch's name: "bfloat16", "int64", "float8_e4m3fn", "bool".
-std::string_view name_of(Element element);
-/// The reverse, with or without "torch." in front. Any other name gives `other`.
-Element parse_element(std::string_view name);
 
 /// A borrowed array of any rank, in its owner's axis order.
 struct Array {

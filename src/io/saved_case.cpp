@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
-#include "io/case_format.hpp"
-#include "io/flashinfer.hpp"
-#include "io/grouping.hpp"
-#include "io/understand.hpp"
+#include "io/case_file/reader.hpp"
+#include "io/interpret/call.hpp"
+#include "io/interpret/flashinfer.hpp"
+#include "io/interpret/grouping.hpp"
 
 namespace attn {
 namespace {
@@ -14,8 +14,8 @@ namespace fs = std::filesystem;
 
 std::string text_of(const std::vector<fs::path>& paths) { return first_few({paths.begin(), paths.end()}); }
 
-std::vector<SavedCall> understand_files(const std::vector<SourceFile>& files, const std::string& source,
-                                        const ReadOptions& options) {
+std::vector<SavedCall> interpret_files(const std::vector<SourceFile>& files, const std::string& source,
+                                       const ReadOptions& options) {
   std::vector<std::string> unmatched;
   const std::vector<Item> items = name_items(files, options.names, unmatched);
   if (!unmatched.empty()) {
@@ -29,7 +29,7 @@ std::vector<SavedCall> understand_files(const std::vector<SourceFile>& files, co
     for (const auto& [ours, theirs] : options.names) {
       if (const KnownName* known = find_name(ours)) fields.mapped.push_back(known->name);
     }
-    calls.push_back(understand(std::move(fields), options));
+    calls.push_back(interpret_call(std::move(fields), options));
   }
   return calls;
 }
@@ -73,7 +73,7 @@ std::vector<SavedCall> read_calls(const std::vector<fs::path>& paths, const Read
     }
   }
   if (!loose.empty()) {
-    for (SavedCall& call : understand_files(loose, text_of(paths), options)) calls.push_back(std::move(call));
+    for (SavedCall& call : interpret_files(loose, text_of(paths), options)) calls.push_back(std::move(call));
   }
   if (calls.size() == 1) calls[0].label.clear();
   if (!sources.skipped.empty()) {
@@ -97,7 +97,7 @@ SavedCall make_call(const std::string& source, const std::vector<NamedValue>& va
       }
     }
   }
-  std::vector<SavedCall> calls = understand_files(files, source, options);
+  std::vector<SavedCall> calls = interpret_files(files, source, options);
   if (calls.size() != 1) reject("{}: the values make {} calls, not one", source, calls.size());
   calls[0].label.clear();
   return std::move(calls[0]);

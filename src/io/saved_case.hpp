@@ -3,8 +3,8 @@
 #include <filesystem>
 #include <memory>
 
+#include "attention/read_options.hpp"
 #include "core/error.hpp"
-#include "core/read_options.hpp"
 
 namespace attn {
 
@@ -38,8 +38,7 @@ struct SavedCase {
   std::vector<OtherResult> other_results;
   std::vector<std::string> unknown_options;  ///< Entries that are set, and could change the right result.
   Layout layout = Layout::bhsd;
-  bool causal_stated = false;  ///< By the file or by a flag.
-  bool align_stated = false;
+  bool align_stated = false;         ///< By the file or by a flag.
   std::vector<std::string> assumed;  ///< Sentences for the report: precision, ignored entries, defaults.
   std::vector<std::string> doubts;   ///< What the files hold and cannot be judged: no verdict is a pass then.
   std::string trial;                 ///< From a case file: the JSON of how the kernel was called.

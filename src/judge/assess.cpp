@@ -46,6 +46,17 @@ bool sees_no_key(Device& device, const Reference& reference, Dims index) {
   return std::isinf(value) && value < 0;
 }
 
+/// Diagnosis cannot refit sums over many rows, so their allowances hold every shortcut that it knows.
+Comparison compare_with_shortcuts(Device& device, const Problem& problem, const Tensors& tensors,
+                                  ErrorModel model, Role role, DType narrow) {
+  const double u = unit_roundoff(narrow);
+  model.probability = std::max(model.probability, 2 * u);
+  model.score = 1.5 * u;
+  model.product += u / std::sqrt(static_cast<double>(std::min(problem.head_dim, problem.v_dim)));
+  return device.compare(tensors[role], compute_reference(device, problem, tensors, model).expected[role],
+                        largest_finite(tensors[role].dtype));
+}
+
 /// The sums behind one tensor's figures.
 struct Totals {
   Figures figures;
@@ -124,6 +135,7 @@ Assessment Assessor::assess(const Problem& problem, const Tensors& tensors, cons
   model.replay = options.replay;
 
   Assessment assessment{.whole = parts.size() == 1 && parts[0].problem == problem, .replay = options.replay};
+  Assessment parameter = assessment;
   PerRole<Totals> totals;
   for (Part& part : parts) {
     Fetched fetched = fetch(device_, part, tensors, options.on_device);
@@ -142,13 +154,22 @@ Assessment Assessor::assess(const Problem& problem, const Tensors& tensors, cons
       Comparison comparison = device_.compare(actual, reference.expected[role], largest_finite(actual.dtype));
       if (role == Role::out && !options.nan)
         allow_for_merges(device_, part.problem, fetched.tensors, model, comparison);
+      const bool is_parameter = is_parameter_gradient(role);
+      // A shortcut in fp32 shows in the other results too.
+      const bool may_be_shortcut = size_of(problem.dtype) == 2 || listed;
+      if (is_parameter && may_be_shortcut && grade_of(comparison) != Grade::within) {
+        comparison = compare_with_shortcuts(device_, part.problem, fetched.tensors, model, role,
+                                            problem.dtype == DType::f16 ? DType::f16 : DType::bf16);
+      }
       totals[role].add(role, comparison);
       const Grade grade =
           options.nan ? grade_with_nan(comparison, problem, actual.size, *options.nan) : grade_of(comparison);
-      if (grade != Grade::within && !std::exchange(listed, true)) assessment.wrong_parts.push_back(part);
-      if (grade <= assessment.grade) continue;
-      assessment.sees_no_key = grade == Grade::non_finite && role <= Role::dq &&
-                               sees_no_key(device_, reference, comparison.first_non_finite);
+      if (grade != Grade::within && !is_parameter && !std::exchange(listed, true))
+        assessment.wrong_parts.push_back(part);
+      Assessment& worst = is_parameter ? parameter : assessment;
+      if (grade <= worst.grade) continue;
+      worst.sees_no_key = grade == Grade::non_finite && role <= Role::dq &&
+                          sees_no_key(device_, reference, comparison.first_non_finite);
       if (grade == Grade::beyond_worst) {
         // Where few keys count, the worst-case allowance is the smaller of the two.
         const Dims& at = comparison.worst.index;
@@ -157,11 +178,16 @@ Assessment Assessor::assess(const Problem& problem, const Tensors& tensors, cons
                 .row_ratios[(at[kBatch] * actual.size[kHead] + at[kHead]) * actual.size[kRow] + at[kRow]];
         row = std::max(row, static_cast<float>(comparison.worst.ratio));
       }
-      assessment.grade = grade;
-      assessment.role = role;
-      assessment.comparison = std::move(comparison);
-      assessment.part = part;
+      worst.grade = grade;
+      worst.role = role;
+      worst.comparison = std::move(comparison);
+      worst.part = part;
     }
+  }
+  if (parameter.grade > assessment.grade && assessment.grade <= Grade::beyond_typical) {
+    assessment = std::move(parameter);
+  } else if (parameter.grade >= Grade::beyond_worst) {
+    assessment.parameter = std::make_shared<Assessment>(std::move(parameter));
   }
   for (const Role role : kOutputs) {
     if (!totals[role].figures.tensor.empty()) assessment.figures.push_back(totals[role].figures);

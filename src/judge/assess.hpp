@@ -1,9 +1,9 @@
 #pragma once
 
-#include "core/case.hpp"
-#include "core/report.hpp"
 #include "judge/parts.hpp"
 #include "reference/reference.hpp"
+#include "trial/report.hpp"
+#include "trial/trial.hpp"
 
 namespace attn {
 
@@ -23,6 +23,9 @@ struct Assessment {
   std::vector<Figures> figures;
   double out_gain = 0;  ///< The least-squares factor from the reference to out, less 1.
   int64_t out_checked = 0;
+  /// Of the bias's or a sink's gradient, if that is wrong too. A shortcut may explain the other results
+  /// alone.
+  std::shared_ptr<Assessment> parameter;
 
   /// Most of some result could not be checked.
   bool blunt() const;

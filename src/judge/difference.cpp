@@ -168,7 +168,9 @@ std::string difference_in_calls(Device& host, const SavedCase& a, const SavedCas
   const auto mathematics = [](Problem problem) {
     problem.scale = static_cast<float>(problem.softmax_scale());
     if (!problem.alignment_matters()) problem.align = Align::bottom_right;
-    problem.backward = false;
+    for (const Option* option : kOptions) {
+      if (option->tensor && pass_of(*option->tensor) == Pass::backward) option->turn_off(problem);
+    }
     return problem;
   };
   if (mathematics(a.problem) != mathematics(b.problem))

@@ -1,8 +1,8 @@
 #pragma once
 
-#include "core/report.hpp"
 #include "device/device.hpp"
 #include "io/saved_case.hpp"
+#include "trial/report.hpp"
 
 namespace attn {
 

@@ -47,7 +47,7 @@ Share agreement_along(const Weights& weights, int axis) {
   for (int64_t i = 0; i + apart < std::ssize(weights.values); ++i) {
     const int64_t position = i / apart % weights.size[axis];
     if (position % 2 != 0 || position + 1 == weights.size[axis]) continue;
-    if (weights.visible[i] != 0 && weights.visible[i + apart] != 0) {
+    if (weights.visible[i] == Sight::seen && weights.visible[i + apart] == Sight::seen) {
       share.add((weights.values[i] != 0) == (weights.values[i + apart] != 0));
     }
   }
@@ -59,7 +59,7 @@ Share agreement_along(const Weights& weights, int axis) {
 std::optional<Finding> judge_dropout(const Problem& problem, const Weights& weights) {
   Share dropped;
   for (size_t i = 0; i < weights.values.size(); ++i) {
-    if (weights.visible[i] != 0) dropped.add(weights.values[i] == 0);
+    if (weights.visible[i] == Sight::seen) dropped.add(weights.values[i] == 0);
   }
   constexpr std::array kAxisNames{"batch entries", "heads", "rows"};
   // A rate that is far off also makes neighbours agree, and is the better name for the fault.
@@ -89,7 +89,7 @@ std::optional<Finding> judge_dropout_seeds(const Problem& problem, const Weights
   bool follows_seed = false;
   bool drops = false;
   for (size_t i = 0; i < first.values.size(); ++i) {
-    if (first.visible[i] == 0) continue;
+    if (first.visible[i] != Sight::seen) continue;
     if (again.values[i] != 0 && first.values[i] == 0)
       return bad_dropout(kUnrepeatableDropout, "one seed gives two different dropout masks");
     drops = drops || first.values[i] == 0;

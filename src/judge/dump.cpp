@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "core/text.hpp"
-#include "io/case_file.hpp"
+#include "io/case_file/writer.hpp"
 #include "judge/instrument.hpp"
 
 namespace attn {
@@ -64,7 +64,7 @@ Dump Instrument::dump(const Trial& trial, const DumpRequest& request) {
   const std::unique_ptr<Device> host = open_device({});
   const Tensors results = last_ == trial ? Part{problem}.cut(last_call(trial).second) : Tensors{};
   for (const Role role : kRoles) {
-    if (!problem.uses(role) || std::ranges::count(kIndexInputs, role) != 0) continue;
+    if (!problem.uses(role) || is_index(role)) continue;
     const Site site = site_of(kept, role);
     contents.origins[role] = {.stride = site.stride, .offset = site.offset, .storage = site.storage};
     if (recipe_only) continue;

@@ -128,6 +128,43 @@ void name_cause(const Diagnosis& diagnosis, Observation& observation) {
   }
 }
 
+/// No shortcut explains it: its allowances hold them all.
+void explain_parameter(const Assessment& assessment, const Problem& problem, Observation& observation) {
+  Finding& finding = observation.finding.emplace(finding_for(assessment, problem));
+  observation.flags.clear();
+  const Comparison& c = assessment.comparison;
+  const double gain = c.error_dot_expected / c.expected_squares;
+  if (c.checked >= 4 && c.non_finite == 0 && gain * c.error_dot_expected > 0.99 * c.error_squares)
+    finding.name_cause(Cause::constant_factor,
+                       fmt::format("{} is {:.3g} times the right value", finding.tensor, 1 + gain));
+}
+
+void explain_rows(Device& device, const Assessment& assessment, const Problem& problem,
+                  const Tensors& tensors, bool on_device, Observation& observation,
+                  const std::vector<Cause>& shortcuts, double effort) {
+  Finding& finding = observation.finding.emplace(finding_for(assessment, problem));
+  if (assessment.sees_no_key) finding.name_cause(Cause::no_key, finding.cause);
+  if (assessment.grade == Grade::non_finite && assessment.role == Role::lse && !assessment.sees_no_key) {
+    // An infinite LSE is that of a row without keys, which another mask may explain.
+    const Fetched part = fetch(device, assessment.part, tensors, on_device);
+    const auto diagnosis = diagnose(device, assessment.part.problem, part.tensors, {.effort = effort});
+    if (diagnosis && kind_of(diagnosis->cause) <= CauseKind::fault) name_cause(*diagnosis, observation);
+  }
+  if (assessment.grade > Grade::beyond_worst) return;
+  const std::optional<Assessment> wrong =
+      shortcuts.empty() ? assessment : beyond_shortcuts(device, assessment, tensors, on_device, shortcuts);
+  if (!wrong) return name_cause({shortcuts[0], describe_shortcut(shortcuts[0])}, observation);
+  finding = finding_for(*wrong, problem);
+  const Fetched part = fetch(device, wrong->part, tensors, on_device);
+  const auto diagnosis = diagnose(device, wrong->part.problem, part.tensors,
+                                  {inputs_of(device, *wrong, tensors, on_device), shortcuts, effort});
+  // Where in a result a pattern lies cannot be told from a part of it.
+  const bool is_local = diagnosis && kind_of(diagnosis->cause) == CauseKind::pattern &&
+                        diagnosis->cause != Cause::constant_factor;
+  if (diagnosis && (wrong->whole || !is_local)) return name_cause(*diagnosis, observation);
+  finding.notes.push_back({"note", "no other convention or known fault fits the result"});
+}
+
 }  // namespace
 
 std::string describe_rows(const std::vector<uint8_t>& rows, const Dims& size, const Locate& locate) {
@@ -177,7 +214,7 @@ Finding finding_for(const Assessment& assessment, const Problem& problem) {
     return finding;
   }
   finding.size = size_of(c);
-  if (assessment.part.first_row == 0) finding.heat_map = heat_map_of(assessment);
+  if (assessment.part.problem.cut.first_row == 0) finding.heat_map = heat_map_of(assessment);
   if (assessment.grade == Grade::non_finite) {
     finding.code = Code::non_finite_output;
     finding.message = fmt::format("{} holds NaN or Inf in {}", finding.tensor, where_in(assessment));
@@ -226,27 +263,10 @@ void advise_from_bshd(Observation& observation) {
 
 void explain(Device& device, const Assessment& assessment, const Problem& problem, const Tensors& tensors,
              bool on_device, Observation& observation, const std::vector<Cause>& shortcuts, double effort) {
-  Finding& finding = observation.finding.emplace(finding_for(assessment, problem));
-  if (assessment.sees_no_key) finding.name_cause(Cause::no_key, finding.cause);
-  if (assessment.grade == Grade::non_finite && assessment.role == Role::lse && !assessment.sees_no_key) {
-    // An infinite LSE is that of a row without keys, which another mask may explain.
-    const Fetched part = fetch(device, assessment.part, tensors, on_device);
-    const auto diagnosis = diagnose(device, assessment.part.problem, part.tensors, {.effort = effort});
-    if (diagnosis && kind_of(diagnosis->cause) <= CauseKind::fault) name_cause(*diagnosis, observation);
-  }
-  if (assessment.grade > Grade::beyond_worst) return;
-  const std::optional<Assessment> wrong =
-      shortcuts.empty() ? assessment : beyond_shortcuts(device, assessment, tensors, on_device, shortcuts);
-  if (!wrong) return name_cause({shortcuts[0], describe_shortcut(shortcuts[0])}, observation);
-  finding = finding_for(*wrong, problem);
-  const Fetched part = fetch(device, wrong->part, tensors, on_device);
-  const auto diagnosis = diagnose(device, wrong->part.problem, part.tensors,
-                                  {inputs_of(device, *wrong, tensors, on_device), shortcuts, effort});
-  // Where in a result a pattern lies cannot be told from a part of it.
-  const bool is_local = diagnosis && kind_of(diagnosis->cause) == CauseKind::pattern &&
-                        diagnosis->cause != Cause::constant_factor;
-  if (diagnosis && (wrong->whole || !is_local)) return name_cause(*diagnosis, observation);
-  finding.notes.push_back({"note", "no other convention or known fault fits the result"});
+  if (is_parameter_gradient(assessment.role)) return explain_parameter(assessment, problem, observation);
+  explain_rows(device, assessment, problem, tensors, on_device, observation, shortcuts, effort);
+  if (!observation.failed() && assessment.parameter)
+    explain_parameter(*assessment.parameter, problem, observation);
 }
 
 }  // namespace attn

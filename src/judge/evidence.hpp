@@ -4,8 +4,8 @@
 
 #include <functional>
 
-#include "core/observation.hpp"
 #include "judge/assess.hpp"
+#include "trial/observation.hpp"
 
 namespace attn {
 

@@ -2,7 +2,7 @@
 
 #include <numeric>
 
-#include "core/slots.hpp"
+#include "attention/slots.hpp"
 
 namespace attn {
 namespace {
@@ -73,11 +73,11 @@ bool looks_independent(Device& device, const Assessment& assessment, const Tenso
   const std::unique_ptr<Device> host = on_device ? nullptr : open_device({});
   const Tensors part = assessment.part.cut(tensors);
   const Dims at = assessment.comparison.typical.index;
-  const bool at_key = assessment.role == Role::dk || assessment.role == Role::dv;
+  const bool at_key = has_key_rows(assessment.role);
   const int64_t head = at_key ? problem.first_head_of(at[kHead]) : at[kHead];
   for (const Role role : {Role::q, Role::k, Role::v, Role::dout}) {
     if (!part[role]) continue;
-    const bool of_keys = role == Role::k || role == Role::v;
+    const bool of_keys = has_key_rows(role);
     const Rows rows = sample_rows(on_device ? device : *host, problem, role, part[role],
                                   {at[kBatch], of_keys ? problem.kv_head_of(head) : head});
     // A few queries, as in decoding, cannot make errors line up. Too few keys tell nothing.

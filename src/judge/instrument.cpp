@@ -62,6 +62,14 @@ Observation Instrument::run(const Trial& trial) {
   }
   Observation observation = run_call(trial, earlier);
   if (trial.stepwise && observation.failed()) observation.step = trial.subject.edits;
+  if (const auto role = caller_.missing_gradient();
+      role && trial.judged && observation.passed() && !observation.finding) {
+    observation.finding = {.code = Code::missing_gradient,
+                           .message = fmt::format("the backward pass gives no gradient for the {}",
+                                                  name_of(rule_of(*role).gradient_of.value())),
+                           .tensor = std::string(name_of(*role)),
+                           .pass = Pass::backward};
+  }
   if (observation.passed() && !observation.finding && reuses_result(trial)) {
     observation.finding = {.code = Code::history_dependent,
                            .message = "the result lives until the next call, which returns the same memory",
@@ -202,7 +210,7 @@ bool Instrument::read_dropout(const Trial& trial, Observation& observation) {
 
 std::pair<Problem, Tensors> Instrument::last_call(const Trial& trial) const {
   std::pair call{trial.problem(), caller_.tensors()};
-  call.first.backward = call.second[Role::dq] || call.second[Role::dk] || call.second[Role::dv];
+  call.first.backward = has_gradients(call.second);
   if (caller_.narrow_lse()) call.second[Role::lse] = unrounded_lse_.view;
   if (trial.gradients_only) call.second[Role::out] = call.second[Role::lse] = {};
   call.second[Role::dropout_keep] = dropout_keep_.view;

@@ -32,11 +32,12 @@ Tensor unround_lse(Device& device, Problem problem, const Tensors& inputs, const
 Tensor lse_by_distance(Device& device, const Problem& problem, const Tensors& tensors) {
   const Tensor slopes = device.to_host(tensors[Role::alibi_slopes]);
   const Tensor values = device.to_host(tensors[Role::lse]);
+  const BandRule band = lower(problem).band;
   const double unit = problem.lse_base_2 ? std::numbers::log2e : 1;
   for (int64_t i = 0; i < problem.batch * problem.heads; ++i) {
     const Sequence s = problem.sequence(i / problem.heads);
     const int64_t head = i % problem.heads;
-    const int64_t diagonal = problem.align == Align::bottom_right ? s.kv_len - s.q_len : 0;
+    const int64_t diagonal = band.of(s.q_len, s.kv_len).diagonal;
     const double slope = unit * slopes.view.at({i / problem.heads, head, 0, 0});
     for (int64_t row = 0; row < s.q_len; ++row) {
       const Dims at{s.q_batch, head, s.q_begin + row, 0};

@@ -10,6 +10,10 @@
 namespace attn {
 namespace {
 
+bool is_used(const Weights& weights, int64_t i) {
+  return weights.values[i] != 0 || weights.visible[i] == Sight::faint;
+}
+
 MaskPicture picture_around(const Weights& weights, const Dims& at) {
   constexpr int64_t kRows = 12;
   constexpr int64_t kKeys = 40;
@@ -26,8 +30,8 @@ MaskPicture picture_around(const Weights& weights, const Dims& at) {
     for (int64_t key = picture.first_key; key < std::min(picture.first_key + kKeys, weights.size[kColumn]);
          ++key) {
       const int64_t i = weights.at({at[kBatch], at[kHead], row, key});
-      expected += weights.visible[i] != 0 ? '1' : '0';
-      recovered += weights.values[i] != 0 ? '1' : '0';
+      expected += weights.visible[i] != Sight::hidden ? '1' : '0';
+      recovered += is_used(weights, i) ? '1' : '0';
     }
   }
   return picture;
@@ -55,8 +59,8 @@ std::optional<int64_t> kv_head_read_by(const Problem& problem, const Weights& we
 /// The KV head that each query head read, in the first batch entry in which one reads another's. Empty if
 /// none does.
 std::vector<int64_t> misread_kv_heads(const Problem& problem, const Weights& weights) {
-  // Beyond 32 heads, rounding to bf16 blurs one mark into the next. Sinks take a share of the sum.
-  if (problem.kv_heads > 32 || problem.sinks) return {};
+  // Beyond 32 heads, rounding to bf16 blurs one mark into the next. A sink takes a share of the sum.
+  if (problem.kv_heads > 32 || lower(problem).sink) return {};
   for (int64_t batch = 0; batch < problem.batch; ++batch) {
     // Keys that are counted but hold no mark, such as padding, shrink the sums of all heads alike.
     if (kv_head_read_by(problem, weights, batch, 0) != 0) continue;
@@ -95,7 +99,7 @@ std::optional<Tensor> state_as_bias(Device& device, Problem& p, const Tensors& t
   if (unpacks) {
     const Dims& keys = tensors[Role::k].size;
     const auto is_key = [&](const Dims& at) { return at[kColumn] < keys[kRow]; };
-    if (is_additive || p.alibi || keys[kBatch] != tensors[Role::q].size[kBatch] ||
+    if (is_additive || p.alibi || p.score_mod || keys[kBatch] != tensors[Role::q].size[kBatch] ||
         !std::ranges::all_of(weights.foreign, is_key))
       return std::nullopt;
     p.cu_seqlens_q = p.cu_seqlens_k = p.seqused_k = {};
@@ -103,8 +107,9 @@ std::optional<Tensor> state_as_bias(Device& device, Problem& p, const Tensors& t
     p.q_len = tensors[Role::q].size[kRow];
     p.kv_len = keys[kRow];
   }
-  p.causal = false;
-  p.window_left = p.window_right = -1;
+  for (const Option* option : kOptions) {
+    if (option->effect == Option::Effect::hides) option->turn_off(p);
+  }
   p.bias = DType::f32;
   const Dims size = p.shape_of(Role::bias);
   std::vector<float> values(count_of(size), -std::numeric_limits<float>::infinity());
@@ -117,7 +122,7 @@ std::optional<Tensor> state_as_bias(Device& device, Problem& p, const Tensors& t
     mask.set(unpacks ? whole : at, is_additive ? bias.view.at(at) : 0);
   };
   for (int64_t i = 0; i < std::ssize(weights.values); ++i) {
-    if (weights.values[i] != 0) show(unflatten(i, weights.size), true);
+    if (is_used(weights, i)) show(unflatten(i, weights.size), true);
   }
   for (const Dims& at : weights.foreign) show(at, false);
   Tensor stated = device.make_tensor(DType::f32, size);
@@ -152,7 +157,7 @@ bool mask_reproduces(Device& device, Problem problem, Tensors tensors, const Wei
       device.copy(tensors[role].slice(kHead, head, 1), given.slice(kHead, read[head], 1));
   }
   problem.backward = false;
-  for (const Role role : {Role::lse, Role::dq, Role::dk, Role::dv}) tensors[role] = {};
+  for (const Role role : kOutputs) tensors[role] = role == Role::out ? tensors[role] : TensorView{};
   return Assessor(device).assess(problem, tensors, {}).grade < Grade::beyond_worst;
 }
 
@@ -162,8 +167,8 @@ std::optional<Finding> judge_mask(const Problem& problem, const Weights& weights
   std::optional<Dims> first;
   std::vector<int64_t> wrong_in_row(weights.values.size() / std::max<int64_t>(weights.size[kColumn], 1) + 1);
   for (int64_t i = 0; i < std::ssize(weights.values); ++i) {
-    if ((weights.values[i] != 0) == (weights.visible[i] != 0)) continue;
-    ++(weights.visible[i] != 0 ? lost : extra);
+    if (is_used(weights, i) == (weights.visible[i] != Sight::hidden)) continue;
+    ++(weights.visible[i] != Sight::hidden ? lost : extra);
     ++wrong_in_row[i / weights.size[kColumn]];
     if (!first) first = unflatten(i, weights.size);
   }
@@ -184,8 +189,9 @@ std::optional<Finding> judge_mask(const Problem& problem, const Weights& weights
     const Dims& at = *first;
     finding.index = at;
     finding.notes = {
-        {"first", fmt::format("batch {}, head {}: row {} {} key {}", at[kBatch], at[kHead], at[kRow],
-                              weights.visible[weights.at(at)] != 0 ? "misses" : "sees", at[kColumn])}};
+        {"first",
+         fmt::format("batch {}, head {}: row {} {} key {}", at[kBatch], at[kHead], at[kRow],
+                     weights.visible[weights.at(at)] != Sight::hidden ? "misses" : "sees", at[kColumn])}};
     finding.mask = picture_around(weights, at);
   }
   return finding;

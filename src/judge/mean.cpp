@@ -32,7 +32,7 @@ bool passes_as_mean(Device& device, const Problem& problem, const Tensors& tenso
   Problem level = forward;
   level.scale = 0;
   Tensors out_alone = tensors;
-  for (const Role role : {Role::lse, Role::dq, Role::dk, Role::dv}) out_alone[role] = {};
+  for (const Role role : kOutputs) out_alone[role] = role == Role::out ? out_alone[role] : TensorView{};
   // On ordinary inputs the sample settles it, at a small part of the cost.
   for (const bool sampled : {true, false}) {
     const Assessment as_mean =

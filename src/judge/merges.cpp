@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "core/slots.hpp"
+#include "attention/slots.hpp"
 
 namespace attn {
 namespace {
@@ -29,7 +29,7 @@ void allow_for_merges(Device& device, Problem problem, const Tensors& tensors, E
   if (comparison.typical.count + comparison.worst.count == 0 || comparison.non_finite > 0) return;
   // A pool of pages may be mapped only where it is used.
   const TensorView v = tensors[Role::v];
-  if (problem.dtype == DType::e4m3 || (problem.paged() && !device.is_mapped(v.data, v.span_bytes()))) return;
+  if (is_scaled(problem.dtype) || (problem.paged() && !device.is_mapped(v.data, v.span_bytes()))) return;
   const double room = kRoundings * unit_roundoff(DType::f32) * largest_live_value(device, problem, v);
   const auto may_fit = [room](const Excess& excess) {
     return excess.count == 0 || std::abs(excess.actual - excess.expected) * (1 - 1 / excess.ratio) <= room;

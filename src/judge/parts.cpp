@@ -8,32 +8,26 @@
 namespace attn {
 namespace {
 
-/// Sequences of a ragged batch share rows and pages, so only its heads are cut apart.
-int64_t separate_entries(const Problem& problem) { return problem.ragged() ? 1 : problem.batch; }
-
-Part make_part(const Problem& whole, int64_t entry, int64_t entries, int64_t kv_head, int64_t kv_heads) {
-  Part part{whole, entry, kv_head};
-  if (!whole.ragged()) part.problem.batch = std::min(entries, whole.batch - entry);
-  part.problem.kv_heads = std::min(kv_heads, whole.kv_heads - kv_head);
-  part.problem.heads = part.problem.kv_heads * whole.group_size();
-  part.first_head = whole.first_head_of(kv_head);
-  if (part.problem.kv_heads == 1) part.head_step = whole.group_step();
-  return part;
+/// Whether some gradient is a sum over the axis.
+bool is_summed(const Problem& problem, int axis) {
+  const Dims pairs = problem.shape_of(Role::bias);
+  return std::ranges::any_of(kParameterGradients, [&](Role role) {
+    return problem.uses(role) && problem.shape_of(role)[axis] < pairs[axis];
+  });
 }
 
-/// Rows [first, first + count) as a problem of their own, if no other row's keys are needed to state it.
-std::optional<Part> with_rows(Part part, int64_t first, int64_t count) {
+/// Sequences of a ragged batch share rows and pages, so only its heads are cut apart.
+bool has_separate_entries(const Problem& problem) { return !problem.ragged() && !is_summed(problem, kBatch); }
+int64_t separate_entries(const Problem& problem) { return has_separate_entries(problem) ? problem.batch : 1; }
+
+Part make_part(const Problem& whole, int64_t entry, int64_t entries, int64_t kv_head, int64_t kv_heads) {
+  Part part{whole, kv_head};
   Problem& p = part.problem;
-  const int64_t diagonal_end = first + count + (p.align == Align::top_left ? 0 : p.kv_len - p.q_len);
-  if (p.causal || p.windowed() || p.alibi) {
-    // Aligned bottom-right, the last row's diagonal is the last key, so the keys after it must be hidden.
-    if (diagonal_end < 1 || diagonal_end > p.kv_len || (!p.causal && diagonal_end != p.kv_len))
-      return std::nullopt;
-    p.kv_len = diagonal_end;
-  }
-  p.align = Align::bottom_right;
-  p.q_len = count;
-  part.first_row = first;
+  p.cut.first_batch = entry;
+  if (has_separate_entries(whole)) p.batch = std::min(entries, whole.batch - entry);
+  p.kv_heads = std::min(kv_heads, whole.kv_heads - kv_head);
+  p.keep_heads(whole.first_head_of(kv_head), p.kv_heads == 1 ? whole.group_step() : 1,
+               p.kv_heads * whole.group_size());
   return part;
 }
 
@@ -45,35 +39,26 @@ std::vector<Part> sample_rows(const Part& part, Random& random) {
   std::set<int64_t> firsts{0, random.between(0, p.q_len - kRows), p.q_len - kRows};
   for (int64_t edge = 1024; edge + kRows < p.q_len; edge *= 2) firsts.insert(edge - kRows / 2);
   std::vector<Part> parts;
-  for (const int64_t first : firsts) {
-    if (const auto rows = with_rows(part, first, kRows)) parts.push_back(*rows);
-  }
-  return parts.empty() ? std::vector{part} : parts;
+  for (const int64_t first : firsts) parts.emplace_back(part).problem.keep_rows(first, kRows);
+  return parts;
 }
 
 }  // namespace
 
 Dims Part::locate(Role role, const Dims& index) const {
   const auto& [batch, head, row, column] = index;
-  switch (role) {
-    case Role::k:
-    case Role::v:
-    case Role::dk:
-    case Role::dv:
-    case Role::q_descale:
-    case Role::k_descale:
-    case Role::v_descale:
-      return {first_batch + batch, first_kv_head + head, row, column};
-    default:
-      return {(role == Role::sinks ? 0 : first_batch) + batch, first_head + head * head_step,
-              (role == Role::sinks || role == Role::alibi_slopes ? 0 : first_row) + row, column};
-  }
+  const Cut& place = problem.cut;
+  if (has_kv_heads(role)) return {place.first_batch + batch, first_kv_head + head, row, column};
+  const TensorRule::Axes axes = rule_of(role).axes;
+  return {(axes == TensorRule::Axes::per_head ? 0 : place.first_batch) + batch,
+          place.first_head + head * place.head_step,
+          (axes <= TensorRule::Axes::pairs ? place.first_row : 0) + row, column};
 }
 
 Tensors Part::cut(const Tensors& whole) const {
   Tensors part;
   for (const Role role : kRoles) {
-    if (!whole[role] || !problem.uses(role) || std::ranges::count(kIndexInputs, role) != 0) continue;
+    if (!whole[role] || !problem.uses(role) || is_index(role)) continue;
     part[role] = whole[role];
     const Dims size = problem.shape_of(role);
     const Dims origin = locate(role, {});
@@ -96,6 +81,7 @@ std::vector<Part> split(const Problem& problem, int64_t most_elements) {
   int64_t heads_at_once = std::max<int64_t>(most_elements / per_head, 1);
   // The query heads of only some interleaved groups have no one stride.
   if (problem.kv_head_modulo && heads_at_once < problem.kv_heads) heads_at_once = 1;
+  if (is_summed(problem, kHead)) heads_at_once = std::max(heads_at_once, problem.kv_heads);
   const int64_t entries = std::max<int64_t>(heads_at_once / problem.kv_heads, 1);
   std::vector<Part> parts;
   for (int64_t entry = 0; entry < separate_entries(problem); entry += entries) {
@@ -108,7 +94,7 @@ std::vector<Part> split(const Problem& problem, int64_t most_elements) {
 
 std::vector<Part> sample(const Problem& problem, uint64_t seed) {
   const int64_t heads = separate_entries(problem) * problem.kv_heads;
-  if (heads == 0) return {{problem}};
+  if (heads == 0 || is_summed(problem, kHead)) return {{problem}};
   Random random(seed);
   std::vector<Part> parts;
   for (const int64_t head :

@@ -2,17 +2,13 @@
 
 // Cuts a problem into independent parts, so that the reference never needs more than a bounded memory.
 
-#include "core/problem.hpp"
+#include "attention/problem.hpp"
 
 namespace attn {
 
 struct Part {
-  Problem problem;
-  int64_t first_batch = 0;
+  Problem problem;  ///< Its `cut` says where its queries lie.
   int64_t first_kv_head = 0;
-  int64_t first_row = 0;
-  int64_t first_head = 0;
-  int64_t head_step = 1;
   bool lse_by_key = false;  ///< Its LSE counts ALiBi as slope * key, as FlashAttention's causal kernel does.
 
   /// Where an element of the part lies within a tensor of the whole.

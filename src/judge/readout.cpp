@@ -1,33 +1,35 @@
 #include "judge/readout.hpp"
 
-#include "reference/mask.hpp"
+#include <algorithm>
+
+#include "attention/host_program.hpp"
+#include "core/thresholds.hpp"
 
 namespace attn {
 namespace {
 
-using reference::Band;
-
-Band band_of(const Problem& problem, const Sequence& s) {
-  const auto reach = [](int64_t window) {
-    return window < 0 ? Band::kUnbounded : std::min(window, Band::kUnbounded);
-  };
-  return {s.q_len, s.kv_len, problem.align == Align::bottom_right ? s.kv_len - s.q_len : 0,
-          reach(problem.window_left), problem.causal ? 0 : reach(problem.window_right)};
-}
-
-void mark_visible(Device& device, const Problem& problem, const TensorView& bias, Weights& weights) {
-  const Tensor mask = problem.bias == DType::boolean ? device.to_host(bias) : Tensor{};
+/// From the inputs as the read-out sets them.
+void mark_visible(Device& device, const Problem& problem, const Tensors& staged, Weights& weights) {
+  const Program program = lower(problem);
+  std::vector<Tensor> copies;
+  Tensors inputs;
+  for (const Term& term : nodes_of(program.score)) {
+    const auto role = static_cast<Role>(term->value);
+    if (term->op == Op::input)
+      inputs[role] = copies.emplace_back(device.to_host(staged[role].without_broadcast())).view;
+  }
+  const RowLogits logits(problem, program, inputs);
   for (int64_t batch = 0; batch < problem.batch; ++batch) {
-    const Band band = band_of(problem, problem.sequence(batch));
-    for (int64_t head = 0; head < problem.heads; ++head) {
-      for (int64_t row = 0; row < band.q_len; ++row) {
-        const reference::Range keys = band.keys_of({row, row + 1});
-        for (int64_t key = keys.begin; key < keys.end; ++key) {
-          const Dims index{batch, head, row, key};
-          weights.visible[weights.at(index)] =
-              !mask.view || (mask.view.at(index) != 0) == problem.seen_mark() ? 1 : 0;
-        }
-      }
+    const Sequence s = problem.sequence(batch);
+    std::vector<double> scores(s.kv_len);
+    for (int64_t i = 0; i < problem.heads * s.q_len && s.kv_len > 0; ++i) {
+      std::ranges::fill(scores, 0);
+      logits.apply(batch, i / s.q_len, i % s.q_len, scores);
+      const double faint = std::ranges::max(scores) + std::log(2 * threshold::kSeenWeight);
+      std::ranges::transform(
+          scores, &weights.visible[weights.at({batch, i / s.q_len, i % s.q_len, 0})], [&](double score) {
+            return score == kHidden ? Sight::hidden : (score < faint ? Sight::faint : Sight::seen);
+          });
     }
   }
 }
@@ -58,7 +60,7 @@ bool collect(const Problem& problem, const TensorView& out, int64_t first_marked
 
 std::optional<std::string> obstacle_to_reading(const Trial& trial, const Tensors& staged) {
   const Problem& problem = trial.problem();
-  if (problem.paged() || problem.dtype == DType::e4m3)
+  if (problem.paged() || is_scaled(problem.dtype))
     return "a mask cannot be read out of paged or fp8 attention";
   if (count_of(problem.shape_of(Role::dropout_keep)) > 1 << 26)
     return "a mask of over 2^26 elements is not read out";
@@ -75,17 +77,19 @@ std::optional<Weights> read_weights(Device& device, Caller& caller, const Trial&
   Weights weights{problem.shape_of(Role::dropout_keep)};
   weights.values.resize(count_of(weights.size));
   weights.visible.resize(weights.values.size());
-  mark_visible(device, problem, staged[Role::bias], weights);
 
   // Whatever else shapes the weights could make one too small to show.
-  std::vector<Role> zeroed{Role::q, Role::alibi_slopes, Role::sinks};
-  if (problem.bias != DType::boolean) zeroed.push_back(Role::bias);
+  std::vector<Role> zeroed{Role::q, Role::alibi_slopes};
+  for (const Role role : kValueInputs) {
+    if (rule_of(role).is_logit && problem.dtype_of(role) != DType::boolean) zeroed.push_back(role);
+  }
   std::vector<Role> overwritten = zeroed;
   overwritten.push_back(Role::v);
   const Snapshot inputs(device, staged, overwritten);
   for (const Role role : zeroed) {
     if (staged[role]) device.fill_elements(staged[role].without_broadcast(), 0);
   }
+  mark_visible(device, problem, staged, weights);
   bool complete = true;
   const int64_t calls = std::min(ceil_div(staged[Role::v].size[kRow], problem.v_dim), most_calls);
   for (int64_t call = 0; call < calls && complete; ++call) {

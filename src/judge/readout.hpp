@@ -7,10 +7,13 @@
 
 namespace attn {
 
+/// A score function can leave a key too little weight to tell whether it is seen.
+enum class Sight : uint8_t { hidden, seen, faint };
+
 struct Weights {
-  Dims size{};                ///< (batch, heads, q_len, kv_len). Rows and keys count within their sequence.
-  std::vector<float> values;  ///< Each weight, times 1 + the number of the KV head that it came from.
-  std::vector<uint8_t> visible;  ///< By the problem's own mask.
+  Dims size{};                 ///< (batch, heads, q_len, kv_len). Rows and keys count within their sequence.
+  std::vector<float> values;   ///< Each weight, times 1 + the number of the KV head that it came from.
+  std::vector<Sight> visible;  ///< By the problem's own mask.
   /// Weights on keys of another sequence, or of none. Their keys count from the start of V.
   std::vector<Dims> foreign;
 

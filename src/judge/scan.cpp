@@ -5,7 +5,7 @@
 
 #include <algorithm>
 
-#include "core/slots.hpp"
+#include "attention/slots.hpp"
 #include "core/text.hpp"
 #include "judge/evidence.hpp"
 
@@ -13,7 +13,7 @@ namespace attn {
 namespace {
 
 Tolerate tolerated_in(Role role) {
-  if (role == Role::bias || role == Role::sinks) return Tolerate::minus_infinity;
+  if (rule_of(role).is_logit) return Tolerate::minus_infinity;
   return role == Role::lse ? Tolerate::infinity : Tolerate::nothing;
 }
 

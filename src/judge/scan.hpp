@@ -1,13 +1,13 @@
 #pragma once
 
-#include "core/problem.hpp"
-#include "core/report.hpp"
+#include "attention/problem.hpp"
 #include "device/device.hpp"
 #include "io/saved_case.hpp"
+#include "trial/report.hpp"
 
 namespace attn {
 
-/// A finding if the live part of the tensor holds NaN or Inf. -inf in a bias or in the sinks does not count,
+/// A finding if the live part of the tensor holds NaN or Inf. -inf in a bias or a sink does not count,
 /// nor does an infinite LSE.
 std::optional<Finding> scan_tensor(Device& device, const Problem& problem, Role role,
                                    const TensorView& tensor);

@@ -37,8 +37,7 @@ bool has_results(const Tensors& tensors) {
 Problem problem_to_judge(const SavedCase& saved) {
   Problem problem = saved.problem;
   const Tensors& tensors = saved.tensors;
-  problem.backward = problem.backward && tensors[Role::dout] &&
-                     (tensors[Role::dq] || tensors[Role::dk] || tensors[Role::dv]);
+  problem.backward = problem.backward && tensors[Role::dout] && has_gradients(tensors);
   return problem;
 }
 
@@ -63,7 +62,7 @@ std::optional<std::pair<Problem, Tensors>> telling_results(const SavedCase& save
   Tensors tensors = saved.tensors;
   problem.backward = problem.backward && !tensors[Role::out];
   if (tensors[Role::out] || problem.backward) tensors[Role::lse] = {};
-  for (const Role role : {Role::dq, Role::dk, Role::dv}) {
+  for (const Role role : kGradients) {
     if (!problem.backward) tensors[role] = {};
   }
   if (!has_results(tensors) || (problem.dropout > 0 && !tensors[Role::dropout_keep])) return std::nullopt;
@@ -299,15 +298,14 @@ void judge_stored(Device& device, SavedCase& saved, const StoredOptions& options
   report.coverage.ask({"NaN or Inf in the inputs", Answer::judged});
   compare_passes(*reader, saved, report);
   const Problem problem = problem_to_judge(saved);
-  const bool has_gradients = saved.tensors[Role::dq] || saved.tensors[Role::dk] || saved.tensors[Role::dv];
   const bool maskless = problem.dropout > 0 && !saved.tensors[Role::dropout_keep];
   const bool judgeable =
       finite && !maskless && (saved.tensors[Role::out] || saved.tensors[Role::lse] || problem.backward);
   if (judgeable) judge_results(device, saved, options, report);
 
   // The comparison names only the first bad result, and may have looked at a sample.
-  const bool all_seen =
-      judgeable && !options.sampled && problem.backward == has_gradients && report.findings.empty();
+  const bool all_seen = judgeable && !options.sampled && problem.backward == has_gradients(saved.tensors) &&
+                        report.findings.empty();
   for (const Finding& finding :
        all_seen ? std::vector<Finding>{} : scan_roles(*reader, saved, saved.tensors, kOutputs)) {
     const auto named = [&](const Finding& other) {
@@ -329,7 +327,7 @@ void judge_stored(Device& device, SavedCase& saved, const StoredOptions& options
     report.doubt(
         "results with dropout cannot be judged without their mask, and were only scanned; --kernel reads it "
         "out");
-  } else if (has_gradients && !saved.tensors[Role::dout]) {
+  } else if (has_gradients(saved.tensors) && !saved.tensors[Role::dout]) {
     report.doubt("gradients cannot be judged without dout, and were only scanned");
   }
   if (finite) judge_other_results(device, saved, options, report);

@@ -35,9 +35,9 @@ void Instrument::judge(const Trial& trial, const Assessment& assessment, Observa
     return;
   }
   if (assessment.grade == Grade::beyond_typical) {
-    const Snapshot original(
-        device_, tensors,
-        std::array{Role::v, Role::dout, Role::out, Role::lse, Role::dq, Role::dk, Role::dv});
+    std::vector<Role> overwritten{Role::v, Role::dout};
+    overwritten.insert(overwritten.end(), kOutputs.begin(), kOutputs.end());
+    const Snapshot original(device_, tensors, overwritten);
     // Independent inputs need no replay, unless the excess is slight enough to be chance.
     if (assessment.marginal() || !looks_independent(device_, assessment, tensors, true)) {
       if (const auto replayed = replay(trial, observation); replayed && replayed->grade != Grade::within) {

@@ -1,1 +1,1 @@
-attn_layer(plugin SOURCES abilities.cpp loader.cpp USES attn_core ${CMAKE_DL_LIBS})
+attn_layer(plugin SOURCES loader.cpp USES attn_core ${CMAKE_DL_LIBS})

@@ -28,10 +28,19 @@ enum {
   ATTN_NO_BACKWARD = 8     /* From `backward`: a wrapped kernel turns out to have none. */
 };
 
-enum { ATTN_F32 = 0, ATTN_F16 = 1, ATTN_BF16 = 2, ATTN_E4M3 = 3, ATTN_BOOL = 4, ATTN_I32 = 5, ATTN_F64 = 6 };
+enum {
+  ATTN_F32 = 0,
+  ATTN_F16 = 1,
+  ATTN_BF16 = 2,
+  ATTN_E4M3 = 3,
+  ATTN_BOOL = 4,
+  ATTN_I32 = 5,
+  ATTN_F64 = 6,
+  ATTN_E5M2 = 7
+};
 enum { ATTN_CPU = 0, ATTN_CUDA = 1 };
 enum { ATTN_FORWARD = 0, ATTN_BACKWARD = 1 };
-enum { ATTN_OUT = 0, ATTN_LSE = 1, ATTN_DQ = 2, ATTN_DK = 3, ATTN_DV = 4 };
+enum { ATTN_OUT = 0, ATTN_LSE = 1, ATTN_DQ = 2, ATTN_DK = 3, ATTN_DV = 4, ATTN_DBIAS = 5, ATTN_DSINKS = 6 };
 enum { ATTN_GRAD_ENABLED = 0, ATTN_NO_GRAD = 1, ATTN_INFERENCE = 2 };
 
 /* Bits of AttnInfo.features. */
@@ -54,10 +63,15 @@ enum {
   ATTN_VARLEN = 1 << 15,
   ATTN_PAGED = 1 << 16,
   ATTN_SEQUSED = 1 << 17,
-  ATTN_OWN_OUTPUTS = 1 << 18, /* The kernel allocates its results, and hands them to AttnHost.deliver. */
-  ATTN_INTERLEAVED = 1 << 19, /* AttnCall.nested */
-  ATTN_GRAD_MODES = 1 << 20,  /* AttnCall.grad_mode and AttnCall.frozen */
-  ATTN_SAME_OBJECTS = 1 << 21 /* AttnCall.series and AttnTensor.contents */
+  ATTN_OWN_OUTPUTS = 1 << 18,   /* The kernel allocates its results, and hands them to AttnHost.deliver. */
+  ATTN_INTERLEAVED = 1 << 19,   /* AttnCall.nested */
+  ATTN_GRAD_MODES = 1 << 20,    /* AttnCall.grad_mode and AttnCall.frozen */
+  ATTN_SAME_OBJECTS = 1 << 21,  /* AttnCall.series and AttnTensor.contents */
+  ATTN_BIAS_GRADIENT = 1 << 22, /* AttnCall.dbias */
+  ATTN_SINK_GRADIENT = 1 << 23, /* AttnCall.dsinks */
+  ATTN_DIAGONAL = 1 << 24,
+  ATTN_MASK_MOD = 1 << 25,
+  ATTN_SCORE_MOD = 1 << 26
 };
 
 /* Bits of AttnInfo.needs. Calls that break one are never made. */
@@ -80,6 +94,19 @@ typedef struct AttnTensor {
   uint64_t contents; /* Of an input in a series of calls: changes when its elements do. Otherwise 0. */
 } AttnTensor;
 
+/* A mask or score function of the batch entry, the query head, the row and the key. Rows and keys count from
+ * the start of their sequence. */
+typedef struct AttnFunction {
+  size_t struct_size;
+  const void* self;
+  uint64_t id; /* The same for two calls with the same function. */
+  /* On the host, on any thread, for `count` keys of one row. A score function finds the scaled products in
+   * `values`, and replaces them; `slopes`, unless NULL, gets its derivatives. A mask function sets them to 1
+   * for a key that is seen, and to 0 otherwise. */
+  void (*evaluate)(const struct AttnFunction* function, int64_t batch, int64_t head, int64_t row,
+                   int64_t first_key, int64_t count, double* values, double* slopes);
+} AttnFunction;
+
 /* What attn-check offers to a kernel. The functions stay valid while the plug-in is loaded, on any thread. */
 typedef struct AttnHost {
   size_t struct_size;
@@ -98,7 +125,8 @@ typedef struct AttnHost {
 } AttnHost;
 
 /* One call. Absent tensors are NULL. With d = 0 (top-left) or kv_len - q_len (bottom-right) of a sequence,
- * query i sees key j if  j <= i + d (causal)  and  i + d - window_left <= j <= i + d + window_right. */
+ * query i sees key j if  j <= i + d (causal)  and  i + d - window_left <= j <= i + d + window_right.
+ * The scaled product goes through score_mod and then softcap, and the bias and ALiBi are added last. */
 typedef struct AttnCall {
   size_t struct_size;
   int32_t device;
@@ -126,7 +154,7 @@ typedef struct AttnCall {
   const AttnTensor* k;    /* (batch, kv_heads, kv_len, head_dim); paged, (pages, kv_heads, page size, ...) */
   const AttnTensor* v;    /* As k, with v_dim columns. */
   const AttnTensor* bias; /* (batch, heads, q_len, kv_len); additive, or ATTN_BOOL where true keeps. */
-  const AttnTensor* out;  /* As q, with v_dim columns; bf16 for e4m3 inputs. An input of backward. */
+  const AttnTensor* out;  /* As q, with v_dim columns; bf16 for fp8 inputs. An input of backward. */
   const AttnTensor* lse;  /* As q, with 1 column; fp32. An input of backward. */
   const AttnTensor* dout;
   const AttnTensor* dq; /* Gradient rows that belong to no sequence must be set to 0. */
@@ -139,7 +167,7 @@ typedef struct AttnCall {
   const AttnTensor* cu_seqlens_k;
   const AttnTensor* seqused_k;   /* (1, 1, 1, batch) int32, dense */
   const AttnTensor* block_table; /* (batch, 1, 1, pages per sequence) int32, dense */
-  const AttnTensor* q_descale;   /* (batch, kv_heads, 1, 1) fp32, with e4m3 inputs */
+  const AttnTensor* q_descale;   /* (batch, kv_heads, 1, 1) fp32, with fp8 inputs */
   const AttnTensor* k_descale;
   const AttnTensor* v_descale;
 
@@ -147,6 +175,13 @@ typedef struct AttnCall {
   int32_t grad_mode; /* Backward follows only ATTN_GRAD_ENABLED. */
   uint32_t frozen;   /* 1 << ATTN_DQ | ...: gradients that are not wanted, and not looked at. */
   uint64_t series;   /* Calls with one number, unless 0, get the same tensor objects for the same memory. */
+
+  /* Results of backward, set in both passes when they are wanted. */
+  const AttnTensor* dbias;  /* As bias. Where it has size 1, the bias has stride 0, and the sum is wanted. */
+  const AttnTensor* dsinks; /* As sinks. */
+  const int64_t* diagonal;  /* d for every sequence, whatever `bottom_right` says. May be NULL. */
+  const AttnFunction* mask_mod;
+  const AttnFunction* score_mod;
 } AttnCall;
 
 /* Zeroed by attn-check and filled by `describe`. A limit left at 0 is no limit. */

@@ -14,7 +14,7 @@ namespace {
 namespace fs = std::filesystem;
 
 fs::path library_of(const std::string& name, const fs::path& shipped) {
-  if (name == "cpu" || name == "cuda" || name == "hopper") {
+  if (is_shipped(name)) {
     fs::path library = shipped / (name + ".so");
     if (fs::exists(library)) return library;
     throw Inconclusive(
@@ -28,6 +28,11 @@ fs::path library_of(const std::string& name, const fs::path& shipped) {
 }
 
 }  // namespace
+
+bool is_shipped(const std::string& name) {
+  const std::string base = name.substr(0, name.find('+'));
+  return base == "cpu" || base == "cuda" || base == "hopper";
+}
 
 bool needs_python(const std::string& name) {
   return name.starts_with("torch:") || name.starts_with("py:") || name.find(".py:") != std::string::npos;

@@ -8,6 +8,8 @@
 
 namespace attn {
 
+/// One of our own, with or without a +VARIANT.
+bool is_shipped(const std::string& name);
 /// `torch:NAME`, `py:MODULE:FUNCTION` and `FILE.py:FUNCTION` need a Python interpreter to run in.
 bool needs_python(const std::string& name);
 

@@ -1,4 +1,4 @@
-target_sources(attn_check PRIVATE entry_points.cpp)
+target_sources(attn_check PRIVATE entry_points.cpp tables.cpp)
 
 file(GLOB modules CONFIGURE_DEPENDS attn_check/*.py attn_check/py.typed)
 foreach(file ${modules})

@@ -5,13 +5,15 @@
 
 #include <nlohmann/json.hpp>
 
+#include "attention/json.hpp"
+#include "attention/python_source.hpp"
 #include "core/error.hpp"
-#include "core/json.hpp"
-#include "io/case_file.hpp"
+#include "io/case_file/writer.hpp"
 #include "io/named_values.hpp"
 #include "judge/stored.hpp"
 #include "plugin/attn_check.h"
 #include "report/formats.hpp"
+#include "stage/arguments.hpp"
 #include "torch/entry_point.hpp"
 
 namespace attn {
@@ -20,6 +22,11 @@ namespace {
 using nlohmann::json;
 
 void* address_of(const json& number) { return reinterpret_cast<void*>(number.get<uintptr_t>()); }
+
+json source_of(const Function& function) {
+  const PythonSource source = python_source(function.term.value(), "make", leaves_of(function));
+  return {{"maker", source.maker}, {"tables", source.tables}, {"name", function.name}};
+}
 
 Value value_of(const json& value) {
   if (value.is_boolean()) return value.get<bool>();
@@ -86,6 +93,19 @@ void save(const json& request, const char* path) {
   write_case(path, contents);
 }
 
+/// As `assert_attention` takes it; a function as its source.
+json keyword_of(const Option& option, const Problem& problem) {
+  if (option.form() == Option::Form::function) return source_of(option.function_in(problem));
+  if (option.form() == Option::Form::choice) {
+    const std::string choice = option.spelled(problem).substr(option.flag().size() + 1);
+    return choice == "2" ? json(2) : json(choice);
+  }
+  const json stored = problem;
+  json values;
+  for (const Member& member : option.members) values.push_back(stored.at(member.key));
+  return values.size() == 1 ? values[0] : values;
+}
+
 /// What `load_case` last described, kept until Python has copied it.
 thread_local SavedCase loaded;
 
@@ -113,8 +133,14 @@ std::string load_case(const json& request, const char* path) {
                                            {"offset", origin.offset},
                                            {"storage", origin.storage}};
   }
-  return json{{"problem", loaded.problem}, {"align_stated", loaded.align_stated}, {"tensors", tensors}}
-      .dump();
+  json options = json::object();
+  for (const Option* option : kOptions) {
+    const bool is_stated =
+        option == &kAlign ? loaded.align_stated : option == &kCausal || option->is_on(loaded.problem);
+    if (option->form() != Option::Form::none && option != &kBackward && is_stated)
+      options[option->name] = keyword_of(*option, loaded.problem);
+  }
+  return json{{"problem", loaded.problem}, {"options", options}, {"tensors", tensors}}.dump();
 }
 
 }  // namespace
@@ -142,6 +168,12 @@ ATTN_EXPORT int attn_check_save(const char* request, const char* path, const cha
 /// Answers with the problem and its tensors, which stay valid until this thread unloads them.
 ATTN_EXPORT int attn_check_load(const char* request, const char* path, const char** text) {
   return attn::answer(text, [&] { return attn::load_case(nlohmann::json::parse(request), path); });
+}
+
+/// Answers with the source of a function that a call points to.
+ATTN_EXPORT int attn_check_function(const AttnFunction* function, const char** text) {
+  return attn::answer(text,
+                      [&] { return attn::source_of(attn::CallArguments::function_of(*function)).dump(); });
 }
 
 ATTN_EXPORT void attn_check_unload() { attn::loaded = {}; }

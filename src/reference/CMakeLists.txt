@@ -1,7 +1,7 @@
 attn_layer(reference
   SOURCES cpu.cpp cpu_rows.cpp cpu_simd.cpp reference.cpp
-  CUDA_SOURCES cuda/compute.cu cuda/decode.cu cuda/general.cu cuda/lean.cu cuda/narrow.cu
-  USES attn_core attn_device)
+  CUDA_SOURCES cuda/compute.cu cuda/decode.cu cuda/general.cu cuda/lean.cu cuda/narrow.cu cuda/scored.cu
+  USES attn_attention attn_device)
 # These let loops with comparisons vectorise. None of them changes how NaN or Inf behave.
 target_compile_options(attn_reference PRIVATE
   "$<$<COMPILE_LANGUAGE:CXX>:-fopenmp-simd;-fno-trapping-math;-fno-math-errno;-ffp-contract=fast>")

@@ -50,34 +50,28 @@ struct RowSums {
 
 /// The sums of the row's sink alone.
 ATTN_HD inline RowSums sink_sums(const Call& call, const Query& query) {
-  const TensorView& sinks = call.inputs[Role::sinks];
-  if (!sinks) return {};
-  const double logit = sinks.at({0, query.head, 0, 0});
+  if (!call.sink) return {};
+  const double logit = call.sink.at({0, query.head, 0, 0});
   return {logit, logit == -kInfinity ? 0.0 : 1.0};
 }
 
 /// The part of g that a row's keys share and that is known before its LSE.
-ATTN_HD inline double shared_score_error(const Call& call, const Unit& unit, const Query& query) {
-  const TensorView& slopes = call.inputs[Role::alibi_slopes];
-  const double slope = slopes ? std::abs(slopes.at({unit.index, query.head, 0, 0})) : 0;
-  return 2 * kSingleRoundoff *
-         (1 + 2 * slope * static_cast<double>(greater(unit.band.q_len, unit.band.kv_len)));
-}
+inline constexpr double kSharedScoreError = 2 * kSingleRoundoff;
 
-/// The part of rel that a row's keys share and that is known before its LSE.
-ATTN_HD inline double base_rel(const Call& call, const Unit& unit, const Query& query) {
+/// The same part of rel.
+ATTN_HD inline double base_rel(const Call& call) {
   const double roundings = call.inputs[Role::dropout_keep] ? 1.5 : 1;
-  return roundings * call.model.probability + call.model.random_sum + shared_score_error(call, unit, query);
+  return roundings * call.model.probability + call.model.random_sum + kSharedScoreError;
 }
 
 /// t on the scale of exp(S - top), in a row whose sum of those is `sum`.
 ATTN_HD inline double probability_floor(const Call& call, double sum) {
-  return call.model.probability_underflow * (call.inputs[Role::q].dtype == DType::e4m3 ? 1 : sum);
+  return call.model.probability_underflow * (call.is_scaled ? 1 : sum);
 }
 
 /// z for the sum of a row's p, which an fp8 kernel does not take on the tensor cores.
 ATTN_HD inline double normaliser_sum_error(const Call& call, const Unit& unit) {
-  if (call.inputs[Role::q].dtype != DType::e4m3) return call.model.one_sided_sum;
+  if (!call.is_scaled) return call.model.one_sided_sum;
   return kSingleRoundoff * static_cast<double>(unit.band.kv_len) / 2;
 }
 
@@ -94,7 +88,7 @@ struct Element {
   double value, rss, sum;
 };
 
-ATTN_HD inline void store_element(const Call& call, Pass pass, int64_t at, const Element& element,
+ATTN_HD inline void store_element(const Call& call, Target pass, int64_t at, const Element& element,
                                   bool unchecked) {
   const ErrorModel& model = call.model;
   const bool summed = keys_own(pass) && call.group > 1;
@@ -116,16 +110,16 @@ class FinishedRow {
     double value = 0, squares = 0, sum = 0, dout_size = 0;
   };
 
-  ATTN_HD FinishedRow(const Call& call, const Unit& unit, const Query& query, const RowSums& sums)
+  ATTN_HD FinishedRow(const Call& call, const Unit& unit, const RowSums& sums)
       : call_(call), sums_(sums), inverse_(sums.p == 0 ? 0 : 1 / sums.p) {
     const ErrorModel& model = call.model;
     log_sum_ = sums.p == 0 ? 0 : std::log(sums.p);
     lse_error_ = 2 * kSingleRoundoff * std::abs(shift_for(sums.top) + log_sum_);
     const double own_error = sums.score_error * inverse_;
-    mean_error_ = own_error + shared_score_error(call, unit, query) + lse_error_;
+    mean_error_ = own_error + kSharedScoreError + lse_error_;
     sum_error_ = normaliser_sum_error(call, unit);
     const double late = mean_error_ + lse_error_ + (model.replay ? sum_error_ + sums.flushed * inverse_ : 0);
-    const double base = base_rel(call, unit, query);
+    const double base = base_rel(call);
     rel_ = base + late;
     // The sweep could not know the late part of rel. Each key gets it in proportion to the part that it has.
     random_growth_ = 1 + late / (base + own_error);
@@ -143,7 +137,7 @@ class FinishedRow {
     const double size = std::abs(out);
     const double rss = std::sqrt(squares) * std::abs(factor_) * random_growth_ + model.random_sum * size;
     const double sum = bounds * std::abs(factor_) * bound_growth_;
-    store_element(call_, Pass::out, at, {out, rss, sum}, unchecked());
+    store_element(call_, Target::out, at, {out, rss, sum}, unchecked());
     const double rounding = model.output * size + lesser(size, model.output_underflow);
     delta.value += dout * out;
     delta.squares += dout * dout * (rounding * rounding + rss * rss);
@@ -186,11 +180,11 @@ class FinishedRow {
 
 /// From weights @ operand, random^2 @ operand^2 and bound @ |operand|. For dq alone, `row` is the query's
 /// state and `mean_key` is P @ K.
-ATTN_HD inline Element gradient_element(const Call& call, Pass pass, double values, double squares,
+ATTN_HD inline Element gradient_element(const Call& call, Target pass, double values, double squares,
                                         double bounds, const RowState* row, double mean_key) {
-  const double factor = pass == Pass::dv ? call.keep_scale : call.scale;
+  const double factor = pass == Target::dv ? call.keep_scale : call.scale;
   double rss = std::sqrt(squares);
-  if (pass == Pass::dq) {
+  if (pass == Target::dq) {
     rss += row->delta_rss * std::abs(mean_key);
     bounds += row->delta_sum * std::abs(mean_key);
   }

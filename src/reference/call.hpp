@@ -2,7 +2,7 @@
 
 // One computation of the reference as plain values, which a GPU kernel can take as its argument.
 
-#include "reference/mask.hpp"
+#include "attention/bounds.hpp"
 #include "reference/reference.hpp"
 
 namespace attn::reference {
@@ -15,21 +15,33 @@ namespace attn::reference {
 ///   dq    queries  dS       K
 ///   dk    keys     dS'      Q
 ///   dv    keys     P'       dO
-enum class Pass { out, dq, dk, dv };
+enum class Target { out, dq, dk, dv };
 
-ATTN_HD constexpr bool keys_own(Pass pass) { return pass == Pass::dk || pass == Pass::dv; }
-ATTN_HD constexpr bool weighs_by_ds(Pass pass) { return pass == Pass::dq || pass == Pass::dk; }
-ATTN_HD constexpr Role operand_of(Pass pass) {
-  if (keys_own(pass)) return pass == Pass::dk ? Role::q : Role::dout;
-  return pass == Pass::dq ? Role::k : Role::v;
+ATTN_HD constexpr bool keys_own(Target pass) { return pass == Target::dk || pass == Target::dv; }
+ATTN_HD constexpr bool weighs_by_ds(Target pass) { return pass == Target::dq || pass == Target::dk; }
+ATTN_HD constexpr Role operand_of(Target pass) {
+  if (keys_own(pass)) return pass == Target::dk ? Role::q : Role::dout;
+  return pass == Target::dq ? Role::k : Role::v;
 }
-ATTN_HD constexpr bool belongs_to_keys(Role role) { return role == Role::k || role == Role::v; }
 
 /// The dense arrays of one Expected.
 struct Result {
   double* value;
   float* typical;
   float* worst;
+};
+
+/// The gradient of an input that many rows share. Each adds its terms to three sums, which become the result
+/// once all are in.
+struct Total {
+  Result result;  ///< Null if it is not wanted. Until then, `value` holds the first sum.
+  double* squares;
+  double* bounds;
+  Dims stride;  ///< 0 along each axis that is summed over.
+  int64_t count;
+  double roundoff, underflow;  ///< Of each term and of the result, as a kernel may store them.
+
+  ATTN_HD explicit operator bool() const { return result.value != nullptr; }
 };
 
 /// What the forward pass leaves of one row for the gradients.
@@ -54,25 +66,27 @@ struct Call {
   int head_dim, v_dim;
 
   bool kv_head_modulo;
-  double hidden_mark;  ///< What the bias holds for a key that is not seen.
-  bool bottom_right;
-  int64_t left, right;  ///< As in Band.
-  double scale, softcap;
+  BandRule band;
+  Routine visible, score;
+  std::span<const double> tables;
+  TensorView sink;
+  double scale;
   double keep_scale;      ///< 1 / (1 - dropout)
   double lse_unit;        ///< log2(e) for an LSE in base 2, otherwise 1.
   double gradient_floor;  ///< The size below which dS underflows, whether a kernel scales it before rounding
                           ///< or after.
   bool backward;
-  bool plain;  ///< A score is the scaled product, and the band is the whole mask.
+  bool is_scaled;  ///< Q, K and V are in fp8.
+  bool plain;      ///< A score is the scaled product, and the band is the whole mask.
   ErrorModel model;
-  Departure departure;
 
   Result out, lse, dq, dk, dv;
+  Total addend_gradient, sink_gradient;
 
   ATTN_HD int columns_of(Role role) const { return role == Role::q || role == Role::k ? head_dim : v_dim; }
-  ATTN_HD const Result& result_of(Pass pass) const {
-    if (keys_own(pass)) return pass == Pass::dk ? dk : dv;
-    return pass == Pass::dq ? dq : out;
+  ATTN_HD const Result& result_of(Target pass) const {
+    if (keys_own(pass)) return pass == Target::dk ? dk : dv;
+    return pass == Target::dq ? dq : out;
   }
 };
 
@@ -92,8 +106,7 @@ struct Unit {
   Unit() = default;
   ATTN_HD Unit(const Call& call, int64_t index, int64_t kv_head)
       : index(index), kv_head(kv_head), sequence(call.sequences[index]) {
-    const int64_t aligned = call.bottom_right ? sequence.kv_len - sequence.q_len : 0;
-    band = {sequence.q_len, sequence.kv_len, aligned + call.departure.diagonal_shift, call.left, call.right};
+    band = call.band.of(sequence.q_len, sequence.kv_len);
     const auto descale = [&](Role role) {
       return call.inputs[role] ? call.inputs[role].at({index, kv_head, 0, 0}) : 1.0;
     };
@@ -101,6 +114,14 @@ struct Unit {
     v_scale = descale(Role::v_descale);
   }
 
+  ATTN_HD Surroundings surroundings(const Call& call) const {
+    return {call.tables.data(), &call.inputs, index, band.diagonal};
+  }
+  /// The pairs of these queries and keys, and perhaps more.
+  ATTN_HD Block block(const Call& call, Range queries, Range keys) const {
+    const Range heads{query(call, 0).head, query(call, call.group - 1).head + 1};
+    return {heads, {queries.begin / call.group, ceil_div(queries.end, call.group)}, keys};
+  }
   ATTN_HD int64_t count(const Call& call, bool keys) const {
     return keys ? sequence.kv_len : sequence.q_len * call.group;
   }

@@ -2,8 +2,9 @@
 
 #include <algorithm>
 
-#include "reference/allowance.hpp"
+#include "attention/host_program.hpp"
 #include "reference/cpu_rows.hpp"
+#include "reference/totals.hpp"
 
 namespace attn::reference {
 namespace {
@@ -31,9 +32,9 @@ struct Workspace {
 };
 
 /// The work of one tile of owners in one pass.
-template <Pass kPass>
+template <Target kTarget>
 class Sweep {
-  static constexpr bool kKeysOwn = keys_own(kPass);
+  static constexpr bool kKeysOwn = keys_own(kTarget);
   // Scores multiply Q by K, and dP multiplies their partners, dO by V.
   static constexpr Role kOwner = kKeysOwn ? Role::k : Role::q;
   static constexpr Role kOwnerPartner = kKeysOwn ? Role::v : Role::dout;
@@ -49,7 +50,7 @@ class Sweep {
         w_(workspace),
         count_(static_cast<int>(owners.size())),
         lanes_(static_cast<int>(round_up(count_, kOwnerStep))),
-        columns_(call.columns_of(operand_of(kPass))) {}
+        columns_(call.columns_of(operand_of(kTarget))) {}
 
   void run() {
     start();
@@ -57,16 +58,20 @@ class Sweep {
     const auto for_each_tile = [&](const auto& step) {
       for (int64_t first = met.begin; first < met.end; first += kLineLength) {
         const Range tile{first, std::min(first + kLineLength, met.end)};
-        find_scores(tile);
+        const Seen seen =
+            seen_in(call_.visible, unit_.surroundings(call_),
+                    kKeysOwn ? unit_.block(call_, tile, owners_) : unit_.block(call_, owners_, tile));
+        if (seen == Seen::none) continue;
+        find_scores(tile, seen);
         step(tile);
       }
     };
-    if constexpr (kPass == Pass::out) {
+    if constexpr (kTarget == Target::out) {
       for_each_tile([&](Range tile) { add_to_normaliser(static_cast<int>(tile.size())); });
       fix_normaliser();
     }
     for_each_tile([&](Range tile) { accumulate(tile); });
-    if constexpr (kPass == Pass::out) {
+    if constexpr (kTarget == Target::out) {
       store_out();
     } else {
       store_gradient();
@@ -77,9 +82,9 @@ class Sweep {
   void start() {
     w_.owner.load(call_, unit_, kOwner, owners_);
     w_.owner.transpose_to(w_.owner_lines);
-    if (weighs_by_ds(kPass) || (kPass == Pass::out && call_.backward)) {
+    if (weighs_by_ds(kTarget) || (kTarget == Target::out && call_.backward)) {
       w_.owner_partner.load(call_, unit_, kOwnerPartner, owners_);
-      if (weighs_by_ds(kPass)) w_.owner_partner.transpose_to(w_.partner_lines);
+      if (weighs_by_ds(kTarget)) w_.owner_partner.transpose_to(w_.partner_lines);
     }
     if (!kKeysOwn) describe_queries(owners_);
     for (std::vector<Line>* sums : {&w_.value_sums, &w_.square_sums, &w_.bound_sums, &w_.mean_keys}) {
@@ -98,7 +103,7 @@ class Sweep {
       const Range keys = unit_.band.keys_of({query.row, query.row + 1});
       q.first_key[i] = static_cast<double>(keys.begin);
       q.end_key[i] = static_cast<double>(keys.end);
-      if (kPass == Pass::out) continue;
+      if (kTarget == Target::out) continue;
       const RowState& row = states_[unit_.result_row(call_, false, numbers.begin + i)];
       q.shift[i] = row.shift;
       q.log_sum[i] = row.log_sum;
@@ -111,7 +116,7 @@ class Sweep {
     }
   }
 
-  void find_scores(Range tile) {
+  void find_scores(Range tile, Seen seen) {
     const auto rows = static_cast<int>(tile.size());
     w_.streamed.load(call_, unit_, kStreamed, tile);
     if (kKeysOwn) describe_queries(tile);
@@ -140,16 +145,37 @@ class Sweep {
           }
         });
     for (int j = 0; j < rows && !call_.plain; ++j) {
+      std::array<Pair, kLineLength> pairs;
+      std::array<int, kLineLength> owners{};
+      size_t count = 0;
       for (int i = 0; i < count_; ++i) {
-        const Score score =
-            apply_options(call_, unit_, w_.queries.places[kKeysOwn ? j : i], first_key + (kKeysOwn ? i : j),
-                          {w_.scores[j][i], w_.errors[j][i]}, in_band(j, i));
-        w_.scores[j][i] = score.value;
-        w_.errors[j][i] = score.error;
-        w_.slopes[j][i] = score.slope;
-        w_.slope_errors[j][i] = score.slope_error;
-        w_.keeps[j][i] = score.keep;
+        const Query& query = w_.queries.places[kKeysOwn ? j : i];
+        pairs[count] = {static_cast<int>(query.head), static_cast<int>(query.row),
+                        static_cast<int>(first_key + (kKeysOwn ? i : j))};
+        owners[count] = i;
+        count += in_band(j, i) ? 1 : 0;
       }
+      run_program(j, {pairs.data(), count}, owners, seen);
+    }
+  }
+
+  /// For these pairs of streamed row j, whose owners are listed beside them.
+  void run_program(int j, std::span<const Pair> pairs, std::span<const int> owners, Seen seen) {
+    std::array<arithmetic::Estimate, kLineLength> logits;
+    std::array<arithmetic::Estimate, kLineLength> visible;
+    for (size_t n = 0; n < pairs.size(); ++n)
+      logits[n] = {w_.scores[j][owners[n]], w_.errors[j][owners[n]], 1};
+    if (seen != Seen::all) evaluate(call_.visible, unit_.surroundings(call_), pairs, visible);
+    evaluate(call_.score, unit_.surroundings(call_), pairs, logits);
+    for (size_t n = 0; n < pairs.size(); ++n) {
+      const int i = owners[n];
+      const Score score =
+          seen == Seen::all || visible[n].value != 0 ? score_of(call_, logits[n]) : Score{-kInfinity, 0};
+      w_.scores[j][i] = score.value;
+      w_.errors[j][i] = score.error;
+      w_.slopes[j][i] = score.slope;
+      w_.slope_errors[j][i] = score.slope_error;
+      w_.keeps[j][i] = keep_of(call_, unit_, pairs[n]);
     }
   }
 
@@ -179,7 +205,7 @@ class Sweep {
       w_.p[i] = sums.p;
       q.shift[i] = shift_for(sums.top);
       q.log_sum[i] = 0;
-      q.rel[i] = base_rel(call_, unit_, q.places[i]);
+      q.rel[i] = base_rel(call_);
       q.floor[i] = probability_floor(call_, sums.p);
     }
   }
@@ -198,21 +224,21 @@ class Sweep {
     const double p = exp_negative(log_p);
     const double error = probability_error(p, queries.rel[q] + score.error, queries.floor[q]);
     if (kKeysOwn) w.tainted[i] += log_p > queries.taint_above[q] ? 1.0 : 0.0;
-    if (kPass == Pass::out) {
+    if (kTarget == Target::out) {
       w.score_error[i] += p * score.error;
       w.error[i] += error;
       w.error_squares[i] += error * error;
       w.flushed[i] += p < constants.underflow ? p : 0;
     }
     Weight weight = weigh_probability(p, error, score, constants.one_sided);
-    if (weighs_by_ds(kPass)) {
+    if (weighs_by_ds(kTarget)) {
       const double keep = score.keep * constants.keep_scale;
       const double gap = w.gaps[j][i] * keep - queries.delta[q];
       const double gap_error =
           constants.product * keep * w.streamed_partner.norms()[j] * w.owner_partner.norms()[i];
       weight = weigh_gradient(p, error, score, gap, gap_error, constants.gradient_floor, constants.one_sided);
-      if (kPass == Pass::dq) w.probabilities[j][i] = p * score.slope;
-      add_delta_error(weight, kPass, p * score.slope, queries.delta_rss[q], queries.delta_sum[q]);
+      if (kTarget == Target::dq) w.probabilities[j][i] = p * greater(score.slope, 0.0);
+      add_delta_error(weight, kTarget, p * score.slope, queries.delta_rss[q], queries.delta_sum[q]);
     }
     w.weights[j][i] = weight.value;
     w.squares[j][i] = weight.random * weight.random;
@@ -222,7 +248,7 @@ class Sweep {
   void accumulate(Range tile) {
     const auto rows = static_cast<int>(tile.size());
     w_.streamed_partner.load(call_, unit_, kStreamedPartner, tile);
-    if (weighs_by_ds(kPass)) {
+    if (weighs_by_ds(kTarget)) {
       multiply(w_.gaps.data(), false, w_.streamed_partner.by_row(), w_.partner_lines.data(), rows,
                call_.v_dim, lanes_);
     }
@@ -237,22 +263,40 @@ class Sweep {
         for (int i = 0; i < lanes; ++i) weigh(w, constants, j, i);
       }
     });
-    Rows& operand = operand_of(kPass) == kStreamed ? w_.streamed : w_.streamed_partner;
+    if (kTarget == Target::dq && call_.addend_gradient) add_to_addend(tile);
+    Rows& operand = operand_of(kTarget) == kStreamed ? w_.streamed : w_.streamed_partner;
     const auto add = [&](std::vector<Line>& sums, const Workspace::Tile& weights) {
       multiply(sums.data(), true, operand.by_column(), weights.data(), columns_, rows, lanes_);
     };
     add(w_.value_sums, w_.weights);
-    if (kPass == Pass::dq) add(w_.mean_keys, w_.probabilities);
+    if (kTarget == Target::dq) add(w_.mean_keys, w_.probabilities);
     operand.take_magnitudes();
     add(w_.bound_sums, w_.bounds);
     operand.take_squares();
     add(w_.square_sums, w_.squares);
   }
 
+  void add_to_addend(Range keys) const {
+    for (int i = 0; i < count_; ++i) {
+      const Query& query = w_.queries.places[i];
+      const RowState& row = states_[unit_.result_row(call_, false, owners_.begin + i)];
+      for (int j = 0; j < keys.size(); ++j) {
+        if (w_.scores[j][i] == -kInfinity) continue;
+        const double p = exp_negative(w_.scores[j][i] - row.shift - row.log_sum);
+        const double keep = w_.keeps[j][i] * call_.keep_scale;
+        add_term(call_, call_.addend_gradient, {unit_.index, query.head, query.row, keys.begin + j}, p,
+                 probability_error(p, row.rel + w_.errors[j][i], call_.model.probability_underflow),
+                 w_.gaps[j][i] * keep - row.delta,
+                 call_.model.product * keep * w_.streamed_partner.norms()[j] * w_.owner_partner.norms()[i],
+                 row);
+      }
+    }
+  }
+
   void store_out() const {
     for (int i = 0; i < count_; ++i) {
       const FinishedRow finished(
-          call_, unit_, w_.queries.places[i],
+          call_, unit_,
           {w_.top[i], w_.p[i], w_.score_error[i], w_.error[i], w_.error_squares[i], w_.flushed[i]});
       const int64_t row = unit_.result_row(call_, false, owners_.begin + i);
       FinishedRow::Delta delta;
@@ -261,7 +305,7 @@ class Sweep {
                            call_.backward ? w_.owner_partner.row(i)[c] : 0, delta);
       }
       finished.store_lse(row);
-      if (call_.backward) states_[row] = finished.state(delta);
+      if (call_.backward) add_sink_term(call_, w_.queries.places[i], states_[row] = finished.state(delta));
     }
   }
 
@@ -271,9 +315,9 @@ class Sweep {
       const RowState* state = kKeysOwn ? nullptr : &states_[row];
       const bool unchecked = kKeysOwn ? w_.tainted[i] > 0 : state->unchecked;
       for (int c = 0; c < columns_; ++c) {
-        const Element element = gradient_element(call_, kPass, w_.value_sums[c][i], w_.square_sums[c][i],
+        const Element element = gradient_element(call_, kTarget, w_.value_sums[c][i], w_.square_sums[c][i],
                                                  w_.bound_sums[c][i], state, w_.mean_keys[c][i]);
-        store_element(call_, kPass, row * columns_ + c, element, unchecked);
+        store_element(call_, kTarget, row * columns_ + c, element, unchecked);
       }
     }
   }
@@ -293,12 +337,12 @@ Workspace& workspace_of_this_thread() {
   return *workspace;
 }
 
-template <Pass kPass>
+template <Target kTarget>
 void run_pass(const Call& call, std::span<RowState> states) {
   std::vector<int64_t> first_task{0};
   double work = 0;
   for (const Sequence& sequence : std::span(call.sequences, call.batch)) {
-    const int64_t owners = keys_own(kPass) ? sequence.kv_len : sequence.q_len * call.group;
+    const int64_t owners = keys_own(kTarget) ? sequence.kv_len : sequence.q_len * call.group;
     first_task.push_back(first_task.back() + ceil_div(owners, kLineLength) * call.kv_heads);
     work +=
         static_cast<double>(sequence.q_len + kOwnerStep) * static_cast<double>(sequence.kv_len + kOwnerStep);
@@ -309,9 +353,9 @@ void run_pass(const Call& call, std::span<RowState> states) {
     const int64_t within = task - first_task[index];
     const Unit unit(call, index, within / tiles);
     // Under a causal mask the last queries and the first keys have the most work, so they start first.
-    const int64_t first = (keys_own(kPass) ? within % tiles : tiles - 1 - within % tiles) * kLineLength;
-    const Range owners = Range{first, first + kLineLength}.within(unit.count(call, keys_own(kPass)));
-    Sweep<kPass>(call, unit, owners, states, workspace_of_this_thread()).run();
+    const int64_t first = (keys_own(kTarget) ? within % tiles : tiles - 1 - within % tiles) * kLineLength;
+    const Range owners = Range{first, first + kLineLength}.within(unit.count(call, keys_own(kTarget)));
+    Sweep<kTarget>(call, unit, owners, states, workspace_of_this_thread()).run();
   };
   if (work * static_cast<double>(call.heads * (call.head_dim + call.v_dim)) >= kWorthThreads) {
     parallel_for(first_task.back(), run_task);
@@ -324,11 +368,14 @@ void run_pass(const Call& call, std::span<RowState> states) {
 
 void compute_on_cpu(const Call& call) {
   std::vector<RowState> states(call.backward ? call.inputs[Role::q].count() / call.head_dim : 0);
-  run_pass<Pass::out>(call, states);
+  run_pass<Target::out>(call, states);
   if (!call.backward) return;
-  run_pass<Pass::dq>(call, states);
-  run_pass<Pass::dk>(call, states);
-  run_pass<Pass::dv>(call, states);
+  run_pass<Target::dq>(call, states);
+  run_pass<Target::dk>(call, states);
+  run_pass<Target::dv>(call, states);
+  for (const Total& total : {call.addend_gradient, call.sink_gradient}) {
+    for (int64_t i = 0; i < total.count; ++i) finish_total(total, i);
+  }
 }
 
 }  // namespace attn::reference

@@ -32,8 +32,7 @@ void Rows::load(const Call& call, const Unit& unit, Role role, Range numbers) {
   with_simd([&](auto) {
     for (int i = 0; i < count_; ++i) {
       double* to = &values_[static_cast<size_t>(i) * pitch_];
-      widen(to, tensor, tensor.offset(unit.position(call, belongs_to_keys(role), numbers.begin + i)),
-            columns_);
+      widen(to, tensor, tensor.offset(unit.position(call, has_key_rows(role), numbers.begin + i)), columns_);
       double squares = 0;
 #pragma omp simd reduction(+ : squares)
       for (int c = 0; c < columns_; ++c) squares += to[c] * to[c];

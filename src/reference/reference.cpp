@@ -7,17 +7,13 @@
 #include <numbers>
 #include <stdexcept>
 
+#include "attention/host_program.hpp"
 #include "reference/weights.hpp"
 
 namespace attn {
 namespace {
 
-using reference::Band;
 using reference::Call;
-
-/// Hopper's fp8 tensor cores add 32 products at a time, and cut each to 13 bits below the sum's leading one.
-constexpr double kFp8SumRoundoff = 0x1p-13;
-constexpr double kFp8SumWidth = 32;
 
 /// `has_gaps`: some rows belong to no sequence, so no back end will write them.
 reference::Result add_result(Device& device, const Problem& problem, Role role, bool has_gaps,
@@ -40,6 +36,29 @@ reference::Result add_result(Device& device, const Problem& problem, Role role, 
           static_cast<float*>(expected.worst.data)};
 }
 
+reference::Total add_total(Device& device, const Problem& problem, std::optional<Role> input,
+                           const ErrorModel& model, Reference& reference) {
+  const std::optional<Role> role = input ? gradient_role(*input) : std::nullopt;
+  if (!role || !problem.uses(*role)) return {};
+  const Dims size = problem.shape_of(*role);
+  const auto zeros = [&] {
+    const Tensor tensor = device.make_tensor(DType::f64, size);
+    device.fill_elements(tensor.view, 0);
+    reference.memory.push_back(tensor.memory);
+    return static_cast<double*>(tensor.view.data);
+  };
+  Dims stride = dense_strides(size);
+  for (int axis = 0; axis < 4; ++axis) stride[axis] = size[axis] == 1 ? 0 : stride[axis];
+  const DType dtype = problem.dtype_of(*role);
+  return {add_result(device, problem, *role, true, reference),
+          zeros(),
+          zeros(),
+          stride,
+          count_of(size),
+          std::max(model.output, unit_roundoff(dtype)),
+          std::max(model.output_underflow, underflow_step(dtype))};
+}
+
 /// The inputs that the problem uses, and no others.
 Tensors used_inputs(const Problem& problem, const Tensors& inputs) {
   Tensors used;
@@ -53,66 +72,62 @@ Tensors used_inputs(const Problem& problem, const Tensors& inputs) {
   };
   for (const Role role : kValueInputs) take(role);
   take(Role::dropout_keep);
-  return used;
+  return broadcasting(used);
 }
 
 Call describe_call(const Problem& problem, const Tensors& inputs, const ErrorModel& model,
-                   const Departure& departure) {
-  const auto reach = [](int64_t window) {
-    return window < 0 ? Band::kUnbounded : std::min(window, Band::kUnbounded);
-  };
-  const bool loses_keys = departure.lost_rows_begin < departure.lost_rows_end &&
-                          departure.lost_keys_begin < departure.lost_keys_end;
-  return {
-      .inputs = used_inputs(problem, inputs),
-      .batch = problem.batch,
-      .heads = problem.heads,
-      .kv_heads = problem.kv_heads,
-      .group = problem.group_size(),
-      .q_rows = problem.shape_of(Role::q)[kRow],
-      .kv_rows = problem.shape_of(Role::k)[kRow],
-      .page_size = problem.page_size,
-      .pages_per_sequence = problem.pages_per_sequence(),
-      .head_dim = static_cast<int>(problem.head_dim),
-      .v_dim = static_cast<int>(problem.v_dim),
-      .kv_head_modulo = problem.kv_head_modulo,
-      .hidden_mark = problem.bias == DType::boolean ? (problem.seen_mark() ? 0 : 1) : -reference::kInfinity,
-      .bottom_right = problem.align == Align::bottom_right,
-      .left = reach(problem.window_left),
-      .right = problem.causal ? 0 : reach(problem.window_right),
-      .scale = problem.softmax_scale(),
-      .softcap = problem.softcap,
-      .keep_scale = 1 / (1 - problem.dropout),
-      .lse_unit = problem.lse_base_2 ? std::numbers::log2e : 1,
-      .gradient_floor =
-          model.probability_underflow / std::clamp(std::abs(problem.softmax_scale()), 0x1p-200, 1.0),
-      .backward = problem.backward,
-      .plain = problem.softcap == 0 && !problem.bias && !problem.alibi && problem.dropout == 0 &&
-               model.score == 0 && !loses_keys,
-      .model = model,
-      .departure = departure};
+                   const Program& program, const CompiledProgram& code) {
+  return {.inputs = used_inputs(problem, inputs),
+          .batch = problem.batch,
+          .heads = problem.heads,
+          .kv_heads = problem.kv_heads,
+          .group = problem.group_size(),
+          .q_rows = problem.shape_of(Role::q)[kRow],
+          .kv_rows = problem.shape_of(Role::k)[kRow],
+          .page_size = problem.page_size,
+          .pages_per_sequence = problem.pages_per_sequence(),
+          .head_dim = static_cast<int>(problem.head_dim),
+          .v_dim = static_cast<int>(problem.v_dim),
+          .kv_head_modulo = problem.kv_head_modulo,
+          .band = program.band,
+          .visible = code.visible,
+          .score = code.score,
+          .tables = code.compiler.tables(),
+          .sink = program.sink ? inputs[*program.sink] : TensorView{},
+          .scale = problem.softmax_scale(),
+          .keep_scale = 1 / (1 - problem.dropout),
+          .lse_unit = problem.lse_base_2 ? std::numbers::log2e : 1,
+          .gradient_floor =
+              model.probability_underflow / std::clamp(std::abs(problem.softmax_scale()), 0x1p-200, 1.0),
+          .backward = problem.backward,
+          .is_scaled = is_scaled(problem.dtype),
+          .plain = code.visible.count + code.score.count == 0 && problem.dropout == 0 && model.score == 0,
+          .model = model};
 }
 
 }  // namespace
 
 ErrorModel ErrorModel::standard(const Problem& problem) {
   const DType output = problem.dtype_of(Role::out);
-  const bool fp8 = problem.dtype == DType::e4m3;
-  const double roundoff = fp8 ? kFp8SumRoundoff : reference::kSingleRoundoff;
+  const Format& format = format_of(problem.dtype);
+  const double roundoff = format.sums.roundoff;
   const auto length = static_cast<double>(std::max({problem.q_len, problem.kv_len, int64_t{1}}));
-  const double steps = fp8 ? std::ceil(length / kFp8SumWidth) : length;
+  const double steps = std::ceil(length / format.sums.width);
   return {.output = unit_roundoff(output),
           .output_underflow = underflow_step(output),
           .probability = unit_roundoff(problem.dtype),
-          .probability_underflow = underflow_step(problem.dtype),
-          .product = (fp8 ? 2 : 8) * roundoff,
+          .probability_underflow = format.weight_underflow,
+          .product = format.sums.growth * roundoff,
           .random_sum = roundoff * std::sqrt(steps) / 2,
           .one_sided_sum = std::min(roundoff * length, 1.0) / 2};
 }
 
 Reference compute_reference(Device& device, const Problem& problem, const Tensors& inputs,
-                            const ErrorModel& model, const Departure& departure) {
-  Call call = describe_call(problem, inputs, model, departure);
+                            const ErrorModel& model, const Edit& edit) {
+  Program program = lower(problem);
+  if (edit) edit(program);
+  const CompiledProgram code(program);
+  Call call = describe_call(problem, inputs, model, program, code);
   std::vector<Sequence> sequences(problem.batch);
   int64_t live_rows = 0;
   int64_t live_keys = 0;
@@ -132,6 +147,8 @@ Reference compute_reference(Device& device, const Problem& problem, const Tensor
   call.dq = add_result(device, problem, Role::dq, row_gaps, reference);
   call.dk = add_result(device, problem, Role::dk, key_gaps, reference);
   call.dv = add_result(device, problem, Role::dv, key_gaps, reference);
+  call.addend_gradient = add_total(device, problem, program.addend, model, reference);
+  call.sink_gradient = add_total(device, problem, program.sink, model, reference);
   if (!device.id().is_cuda()) reference::compute_on_cpu(call);
 #ifdef ATTN_HAS_CUDA
   if (device.id().is_cuda()) reference::compute_on_cuda(device, call);

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/problem.hpp"
+#include "attention/program.hpp"
 #include "device/device.hpp"
 
 namespace attn {
@@ -22,20 +22,9 @@ struct ErrorModel {
   static ErrorModel standard(const Problem& problem);
 };
 
-/// Departures from the problem, as a faulty kernel might make them. Rows and keys count within a sequence.
-struct Departure {
-  int64_t diagonal_shift = 0;   ///< Added to d. It also lets a slice of the rows be computed alone.
-  int64_t lost_rows_begin = 0;  ///< These rows do not see these keys.
-  int64_t lost_rows_end = 0;
-  int64_t lost_keys_begin = 0;
-  int64_t lost_keys_end = 0;
-  bool lost_from_diagonal = false;  ///< The lost keys count from each row's diagonal, and not from key 0.
-
-  bool operator==(const Departure&) const = default;
-};
-
 struct Reference {
-  PerRole<Expected> expected;  ///< For out and lse, and with `problem.backward` for dq, dk and dv.
+  PerRole<Expected>
+      expected;  ///< For out and lse, and with `problem.backward` for the gradients that it wants.
   std::vector<Buffer> memory;
 };
 
@@ -45,7 +34,8 @@ struct Reference {
 ///
 /// A row that sees no key has out 0 and LSE -inf. Rows of no sequence are marked as such in out and lse, and
 /// are exactly 0 in the gradients. A NaN in Q or K reaches just the rows of out that see it.
+/// `edit` changes the problem's program first.
 Reference compute_reference(Device& device, const Problem& problem, const Tensors& inputs,
-                            const ErrorModel& model, const Departure& departure = {});
+                            const ErrorModel& model, const Edit& edit = {});
 
 }  // namespace attn

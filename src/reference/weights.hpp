@@ -10,9 +10,8 @@
 
 namespace attn::reference {
 
-inline constexpr double kInfinity = std::numeric_limits<double>::infinity();
+using arithmetic::kInfinity;
 inline constexpr double kSingleRoundoff = 0x1p-24;    ///< w
-inline constexpr double kTanhError = 0x1p-11;         ///< Of the hardware's tanh.approx, relative.
 inline constexpr double kLargestScoreError = 0x1p60;  ///< Keeps P * g at 0 where P is 0.
 inline constexpr double kMeanKeyRoundoff = 0x1p-7;    ///< Of a product of two bf16 numbers.
 inline constexpr double kLargestRel = 4;              ///< Keeps the squares of unchecked rows finite.
@@ -58,7 +57,7 @@ ATTN_HD inline double shift_for(double top) { return top == -kInfinity ? 0 : top
 struct Score {
   double value;      ///< -inf where masked.
   double error;      ///< g, without the part that the whole row shares.
-  double slope = 1;  ///< The derivative of the softcap.
+  double slope = 1;  ///< Its derivative by the scaled product.
   double slope_error = 0;
   double keep = 1;  ///< 0 where dropped.
 };
@@ -68,38 +67,16 @@ ATTN_HD inline Score plain_score(double scaled_dot, double dot_error, bool in_ba
   return {in_band ? scaled_dot : -kInfinity, lesser_size(dot_error, kLargestScoreError)};
 }
 
-/// Applies the options that Call::plain rules out.
-ATTN_HD inline Score apply_options(const Call& call, const Unit& unit, const Query& query, int64_t key,
-                                   Score score, bool in_band) {
-  const Departure& fault = call.departure;
-  const int64_t origin = fault.lost_from_diagonal ? query.row + unit.band.diagonal : 0;
-  const bool lost = Range{fault.lost_rows_begin, fault.lost_rows_end}.contains(query.row) &&
-                    Range{fault.lost_keys_begin, fault.lost_keys_end}.contains(key - origin);
-  if (!in_band || lost) return {-kInfinity, 0};
-  const Dims at{unit.index, query.head, query.row, key};
-  double error = score.error;
-  if (call.softcap > 0) {
-    const double capped = std::tanh(score.value / call.softcap);
-    error += call.softcap * (kTanhError * std::abs(capped) + 4 * kSingleRoundoff);
-    score.value = call.softcap * capped;
-    score.slope = 1 - capped * capped;
-    score.slope_error = lesser(2 * std::abs(capped) * error / call.softcap, 1.0);
-  }
-  if (const TensorView& bias = call.inputs[Role::bias]) {
-    const double term = bias.at(at);
-    if (term == call.hidden_mark) return {-kInfinity, 0};
-    if (bias.dtype != DType::boolean) {
-      score.value += term;
-      error += 2 * kSingleRoundoff * std::abs(term);
-    }
-  }
-  if (const TensorView& slopes = call.inputs[Role::alibi_slopes]) {
-    const auto distance = static_cast<double>(query.row + unit.band.diagonal - key);
-    score.value -= slopes.at({unit.index, query.head, 0, 0}) * std::abs(distance);
-  }
-  if (const TensorView& keep = call.inputs[Role::dropout_keep]) score.keep = keep.at(at);
-  score.error = lesser(error + call.model.score * std::abs(score.value), kLargestScoreError);
-  return score;
+/// From the result of the call's program for a pair that its band and mask show.
+ATTN_HD inline Score score_of(const Call& call, const arithmetic::Estimate& logit) {
+  if (logit.value == -kInfinity) return {-kInfinity, 0};
+  return {logit.value, lesser(logit.error + call.model.score * std::abs(logit.value), kLargestScoreError),
+          logit.slope, lesser(logit.slope_error, kLargestScoreError)};
+}
+
+ATTN_HD inline double keep_of(const Call& call, const Unit& unit, const Pair& pair) {
+  const TensorView& keep = call.inputs[Role::dropout_keep];
+  return keep ? keep.at({unit.index, pair.head, pair.row, pair.key}) : 1;
 }
 
 /// A weight with its errors: e or f, and E or F.
@@ -124,16 +101,17 @@ ATTN_HD inline Weight weigh_gradient(double p, double error, const Score& score,
                                      double floor, double one_sided) {
   const double value = p * gap * score.slope;
   const double size = std::abs(value);
-  double random = (error * std::abs(gap) + p * gap_error) * score.slope + lesser_size(size, floor);
+  double random = (error * std::abs(gap) + p * gap_error) * std::abs(score.slope) + lesser_size(size, floor);
   if (score.slope_error != 0) random += p * std::abs(gap) * score.slope_error;
   return {value, random, random + one_sided * size};
 }
 
-/// Adds what the error of D does to dS. `p` includes the slope of the softcap. In dq that error is the same
+/// Adds what the error of D does to dS. `p` includes the score's slope. In dq that error is the same
 /// for all keys and is counted through P @ K; what is left here is the rounding of a dS that holds it, and
-/// of P @ K itself.
-ATTN_HD inline void add_delta_error(Weight& weight, Pass pass, double p, double delta_rss, double delta_sum) {
-  const double share = pass == Pass::dq ? kMeanKeyRoundoff * p : p;
+/// of P @ K itself. That product leaves out the keys whose score falls.
+ATTN_HD inline void add_delta_error(Weight& weight, Target pass, double p, double delta_rss,
+                                    double delta_sum) {
+  const double share = pass == Target::dq && p >= 0 ? kMeanKeyRoundoff * p : std::abs(p);
   weight.random += share * delta_rss;
   weight.bound += share * delta_sum;
 }

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/report.hpp"
+#include "trial/report.hpp"
 
 namespace attn {
 

@@ -191,6 +191,11 @@ Explanation explanation_of(Code code) {
               "One sequence gave different bits alone and beside others, both within the allowance.",
               "The tile size or the number of key splits is probably chosen from the batch size. Where "
               "sampling and training must agree exactly, choose them from the sequence alone."};
+    case Code::missing_gradient:
+      return {"an input that models learn gets no gradient",
+              "The bias or a head's extra logit required a gradient, and the backward pass gave it none.",
+              "Training with this kernel leaves that parameter as it is, without an error. Return its "
+              "gradient, or raise an error when it requires one."};
     case Code::masked_nan:
       return {"NaN or Inf in a masked slot reaches the result",
               "Finite junk in masked slots of K or V does no harm, but NaN or Inf there does, since 0 * "

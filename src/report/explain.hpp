@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/finding.hpp"
+#include "trial/finding.hpp"
 
 namespace attn {
 

@@ -4,7 +4,7 @@
 
 #include <filesystem>
 
-#include "core/report.hpp"
+#include "trial/report.hpp"
 
 namespace attn {
 

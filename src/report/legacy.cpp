@@ -4,6 +4,7 @@
 #include <cmath>
 #include <set>
 
+#include "attention/option.hpp"
 #include "core/thresholds.hpp"
 
 namespace attn {
@@ -11,29 +12,22 @@ namespace {
 
 using Words = std::set<std::string, std::less<>>;
 
-/// How 0.1.0 spelled a trait in a key, and a trait of today that it covers.
+/// How 0.1.0 spelled a trait in a key, and a trait of today that it covers. It spelled an option by its
+/// words.
 constexpr std::pair<std::string_view, std::string_view> kSpellings[] = {
     {"65,536 batch entries or heads", "large-grid"},
     {"values", "logit-values"},
     {"values", "value-values"},
     {"a NaN in an input", "nan-input"},
-    {"dropout", "dropout"},
     {"an empty sequence or batch", "empty"},
     {"rows past the last offset", "spare-rows"},
     {"page numbers past 2^16", "high-pages"},
     {"a paged cache", "paged"},
     {"variable lengths", "ragged"},
-    {"a bias", "bias"},
     {"a bias wider than Q", "wide-bias"},
     {"masked positions in the bias", "masked-positions"},
-    {"a stated scale", "stated-scale"},
     {"a scale of 0 or less", "negative-scale"},
     {"a scale of 0 or less", "zero-scale"},
-    {"softcap", "softcap"},
-    {"ALiBi", "alibi"},
-    {"sinks", "sinks"},
-    {"a window", "window"},
-    {"causal", "causal"},
     {"grouped heads", "grouped-heads"},
     {"another head size for V", "v-dim"},
 };
@@ -43,7 +37,7 @@ constexpr std::string_view kNeverTried[] = {"large-group",    "wide-window", "ea
                                             "inference-mode", "edits",       "frozen-inputs"};
 constexpr std::string_view kLargeSizes[] = {"many-entries", "long-queries", "long-keys", "many-heads"};
 
-std::vector<std::string> parts_of(std::string key) {
+std::vector<std::string> key_parts(std::string key) {
   if (key.starts_with(kAnyTensor)) key.erase(0, std::string_view(kAnyTensor).size());
   std::vector<std::string> parts;
   for (size_t begin = 0; begin <= key.size();) {
@@ -84,17 +78,21 @@ bool has_legacy_trigger(const Finding& stored, const Finding& found) {
     return false;
   if (stored.id() == found.id()) return true;
   if (!found.trigger) return false;
-  const std::vector<std::string> old = parts_of(stored.key);
+  const std::vector<std::string> old = key_parts(stored.key);
   // A cause, a trait of the call, or a place.
   if (!names_nothing(old[0])) {
     const bool same_tensor = stored.key.starts_with(kAnyTensor) || stored.tensor == found.tensor;
-    const bool is_silent = std::ranges::count(parts_of(found.key), "silent") > 0;
-    return old[0] == parts_of(found.key)[0] && same_tensor &&
+    const bool is_silent = std::ranges::count(key_parts(found.key), "silent") > 0;
+    return old[0] == key_parts(found.key)[0] && same_tensor &&
            (stored.code != Code::misaligned || is_silent == (old.back() == "silent"));
   }
   Words wanted;
   Words needed;
-  for (const auto& [spelling, trait] : kSpellings) {
+  std::vector spellings(std::begin(kSpellings), std::end(kSpellings));
+  for (const Option* option : kOptions) {
+    if (*option->trait != '\0') spellings.emplace_back(option->words, option->trait);
+  }
+  for (const auto& [spelling, trait] : spellings) {
     if (std::ranges::count(old, spelling) > 0) wanted.emplace(spelling);
     if (std::ranges::count(trigger, trait) > 0) needed.emplace(spelling);
   }

@@ -2,7 +2,7 @@
 
 // Findings that 0.1.0 stored have no `trigger` and no `size`. These read both from the fields that they have.
 
-#include "core/finding.hpp"
+#include "trial/finding.hpp"
 
 namespace attn {
 

@@ -56,25 +56,18 @@ constexpr Words kWords[] = {
     {Trait::no_grad, "no_grad"},
     {Trait::frozen_inputs, "gradients for only some inputs"},
     {Trait::backward, "backward", "--no-backward"},
-    {Trait::dropout, "dropout", "--dropout 0"},
     {Trait::empty, "an empty sequence or batch", "--requires non-empty"},
     {Trait::spare_rows, "rows past the last offset"},
     {Trait::high_pages, "page numbers past 2^16"},
     {Trait::paged, "a paged cache"},
     {Trait::ragged, "variable lengths"},
-    {Trait::bias, "a bias"},
     {Trait::wide_bias, "a bias wider than Q"},
     {Trait::masked_positions, "masked positions in the bias"},
     {Trait::masked_rows, "rows that the mask hides wholly"},
-    {Trait::stated_scale, "a stated scale"},
+    {Trait::shared_bias, "a bias that batch entries, heads or rows share"},
     {Trait::negative_scale, "a negative scale", "--requires positive-scale"},
     {Trait::zero_scale, "a scale of 0", "--requires positive-scale"},
-    {Trait::softcap, "softcap", "--softcap 0"},
-    {Trait::alibi, "ALiBi"},
-    {Trait::sinks, "sinks"},
-    {Trait::window, "a window", "--window=-1,-1"},
     {Trait::wide_window, "a wide window"},
-    {Trait::causal, "causal"},
     {Trait::grouped_heads, "grouped heads", "--requires same-heads"},
     {Trait::v_dim, "another head size for V", "--requires same-dims"},
     {Trait::more_queries, "more queries than keys", "--requires no-more-queries"},
@@ -102,7 +95,9 @@ std::string tensors_of(const Need& need, const Trial& trial, bool strides) {
 
 }  // namespace
 
-const char* name_in_words(Trait trait) { return words_for(trait).name; }
+const char* name_in_words(Trait trait) {
+  return option_of(trait) != nullptr ? option_of(trait)->words : words_for(trait).name;
+}
 
 const char* name_in_words(Dimension dimension) {
   return std::array{"batch", "heads", "group size", "length", "q-len", "kv-len", "head size", "window"}.at(
@@ -159,7 +154,9 @@ std::string describe(const Bound& bound) {
 std::string flag_against(Trait trait, const Trigger& trigger) {
   if (trait == Trait::head_size) return fmt::format("--head-dim {}", trigger.plain_head_dim);
   if (trait == Trait::dtype) return fmt::format("--dtype {}", name_of(trigger.plain_dtype));
-  return words_for(trait).flag;
+  const Option* option = option_of(trait);
+  if (option == nullptr) return words_for(trait).flag;
+  return option->form() >= Option::Form::numbers ? option->spelled({}) : "";
 }
 
 std::string flag_against(const Bound& bound) {

@@ -2,8 +2,8 @@
 
 // The words for one trait or bound.
 
-#include "core/trial.hpp"
-#include "core/trigger.hpp"
+#include "trial/trial.hpp"
+#include "trial/trigger.hpp"
 
 namespace attn {
 

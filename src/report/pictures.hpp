@@ -2,7 +2,7 @@
 
 // Heat maps and masks, cut down to the room that a format has. What comes back is rectangular.
 
-#include "core/finding.hpp"
+#include "trial/finding.hpp"
 
 namespace attn {
 

@@ -27,12 +27,14 @@ constexpr std::pair<Trait, Trait> kImplied[] = {
     {Trait::logit_values, Trait::value_values},
     {Trait::earlier_steps, Trait::edits},
     {Trait::inference_mode, Trait::no_grad},
-    {Trait::wide_bias, Trait::bias},
-    {Trait::masked_positions, Trait::bias},
+    {Trait::wide_bias, trait_of(kBias)},
+    {Trait::masked_positions, trait_of(kBias)},
+    {trait_of(kBiasGradient), trait_of(kBias)},
+    {trait_of(kSinkGradient), trait_of(kSinks)},
     {Trait::masked_rows, Trait::masked_positions},
-    {Trait::negative_scale, Trait::stated_scale},
-    {Trait::zero_scale, Trait::stated_scale},
-    {Trait::wide_window, Trait::window},
+    {Trait::negative_scale, trait_of(kScale)},
+    {Trait::zero_scale, trait_of(kScale)},
+    {Trait::wide_window, trait_of(kWindow)},
     {Trait::more_queries, Trait::uneven_lengths},
 };
 
@@ -44,7 +46,7 @@ constexpr std::pair<Dimension, Trait> kRefined[] = {
     {Dimension::kv_len, Trait::long_keys},       {Dimension::kv_len, Trait::partial_keys},
     {Dimension::length, Trait::long_queries},    {Dimension::length, Trait::long_keys},
     {Dimension::length, Trait::partial_queries}, {Dimension::length, Trait::partial_keys},
-    {Dimension::window, Trait::wide_window},     {Dimension::window, Trait::window},
+    {Dimension::window, Trait::wide_window},     {Dimension::window, trait_of(kWindow)},
 };
 
 bool goes_without_saying(Trait trait, const Trigger& trigger) {

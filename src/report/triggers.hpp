@@ -1,8 +1,8 @@
 #pragma once
 
-#include "core/finding.hpp"
-#include "core/trial.hpp"
-#include "core/trigger.hpp"
+#include "trial/finding.hpp"
+#include "trial/trial.hpp"
+#include "trial/trigger.hpp"
 
 namespace attn {
 

@@ -2,7 +2,7 @@
 
 // The sentences that the terminal, JUnit and HTML forms share. None is escaped yet.
 
-#include "core/report.hpp"
+#include "trial/report.hpp"
 
 namespace attn {
 

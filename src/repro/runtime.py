@@ -47,13 +47,15 @@ class Call(NamedTuple):
     attention: Callable[..., Any]
     inputs: dict[str, Input]
     scale: float
-    window: tuple[int, int] = (-1, -1)  # Causal is (-1, 0).
-    bottom_right: bool = False
-    softcap: float = 0
+    logit: Callable[..., Tensor]  # Of the scaled product and the pair. It is -inf where a key is hidden.
+    roughness: float = 0  # The relative error that its arithmetic may add.
+    diagonal: int | None = None  # The key on the diagonal of row 0, unless the last row's is the last key.
+    sink: str = ""  # The input with one more logit for each head.
+    learned: dict[str, tuple[int, ...]] = {}  # Inputs beside Q, K and V, with the shapes of their gradients.
+    functions: dict[str, Callable[..., Tensor]] = {}  # For a kernel that takes them.
     dropout: float = 0
     lse_base_2: bool = False
     kv_head_modulo: bool = False
-    mask_inverted: bool = False
     edits: Sequence[list[Change]] = ()
     stepwise: bool = False  # A call comes before each edit.
     unused_byte: int | None = None  # Fills the rows that belong to no sequence.
@@ -190,7 +192,7 @@ def place(case: Case, call: Call, earlier: Tensors) -> Tensors:
             memory = storage_for(span * given.dtype.itemsize, given.guard, case.device).view(given.dtype)
             tensor = memory.as_strided(given.size, stride, memory.storage_offset() + given.offset).detach()
         stored(tensor).copy_(values_of(name, given, stored(tensor).shape, case.device))
-        if name in ("q", "k", "v"):
+        if name in ("q", "k", "v", *call.learned):
             tensor.requires_grad_("dout" in call.inputs and name not in call.frozen)
         tensors[name] = tensor
     for name in ("q", "k", "v", "dout") if call.unused_byte is not None else ():
@@ -237,13 +239,14 @@ def same_object(tensor: Tensor, *parts: Tensor) -> Tensor:
 
 
 def forward(call: Call, t: Tensors) -> Tensors:
+    taken = call.attention.__code__.co_varnames + call.attention.__code__.co_cellvars
     with call.mode():
-        result = call.attention(**{name: x for name, x in t.items() if name != "dout"})
+        result = call.attention(**{name: x for name, x in (t | call.functions).items() if name in taken})
     return dict(zip(("out", "lse"), result if isinstance(result, tuple) else (result,), strict=False))
 
 
 def backward(t: Tensors, out: Tensor) -> Tensors:
-    leaves = {"d" + name: t[name] for name in "qkv" if t[name].requires_grad}
+    leaves = {"d" + name: x for name, x in t.items() if x.requires_grad}
     gradients = torch.autograd.grad(out, list(leaves.values()), t["dout"], allow_unused=True)
     return dict(zip(leaves, gradients, strict=True))
 
@@ -315,7 +318,7 @@ def run(case: Case, call: Call, t: Tensors) -> Tensors:
 def read_weights(case: Case, attend: Callable[[Tensors], Tensor]) -> Tensor:
     """With Q = 0, and V marking one key in each column, the output shows which keys a row used."""
     t = {name: x.detach() for name, x in case.inputs.items() if name != "dout"}
-    t |= {name: torch.zeros_like(t[name]) for name in ("q", "alibi_slopes", "sinks") if name in t}
+    t |= {name: torch.zeros_like(t[name]) for name in ("q", "alibi_slopes", case.call.sink) if name in t}
     if "bias" in t and t["bias"].is_floating_point():
         t["bias"] = torch.zeros_like(t["bias"])
     v, keys = t["v"], t["v"].shape[2]
@@ -345,23 +348,23 @@ def heads_of(case: Case, t: Tensors) -> Iterator[tuple[int, int, slice]]:
 
 
 def logits(call: Call, t: Tensors, q: Tensor, k: Tensor, at: tuple[int, slice, slice]) -> tuple[Tensor, ...]:
-    """Of some rows of one sequence: the logits, their relative error in P, and the softcap's slope."""
+    """Of some rows of one sequence: the logits, their relative error in P, and their slope."""
     i, heads, rows = at
     s = q[:, rows] @ k.T * call.scale
     error = q[:, rows].abs() @ k.T.abs() * abs(call.scale) * (2**-12 if "q_descale" in t else 2**-21)
-    slope = torch.ones_like(s)
-    if call.softcap:
-        s = call.softcap * torch.tanh(s / call.softcap)
-        slope, error = 1 - (s / call.softcap) ** 2, error + s.abs() * 2**-11
-    row, key = (torch.arange(n, device=s.device) for n in (q.shape[1], len(k)))
-    ahead = key - row[rows, None] - (len(key) - len(row) if call.bottom_right else 0)
-    if "bias" in t:
-        bias = t["bias"][i, heads, : len(row), : len(key)][:, rows]
-        s = s + bias if bias.is_floating_point() else s.masked_fill(bias == call.mask_inverted, -math.inf)
-    if "alibi_slopes" in t:
-        s = s - t["alibi_slopes"][i, heads] * ahead.abs()
-    left, right = (math.inf if side < 0 else side for side in call.window)
-    s = s.masked_fill((ahead < -left) | (ahead > right), -math.inf)
+    index = torch.arange(max(t["q"].shape[1], q.shape[1], len(k)), device=s.device)
+    pair = (
+        index[0] + i,
+        index[: t["q"].shape[1]][heads, None, None],
+        index[: q.shape[1]][rows, None],
+        index[: len(k)],
+    )
+    offset = len(k) - q.shape[1] if call.diagonal is None else call.diagonal
+    product = s.requires_grad_()
+    s = call.logit(product, *pair, offset, {name: x.detach() for name, x in t.items()}) + torch.zeros_like(s)
+    slope = torch.autograd.grad(s.sum(), product)[0].nan_to_num() if s.requires_grad else torch.zeros_like(s)
+    s = s.detach()
+    error = error * slope.abs().clamp(min=1) + s.abs().nan_to_num(0, 0) * call.roughness
     return s, (error + s.abs().nan_to_num(0, 0) * 2**-21 + len(k) * 2**-25).clamp(max=4), slope
 
 
@@ -386,8 +389,8 @@ def reference(case: Case, t: Tensors, i: int, g: int, heads: slice, keep: Tensor
     step = 1 + MOST_SCORES // max(len(q) * len(k), 1)
     for rows in (slice(begin, begin + step) for begin in range(0, max(q.shape[1], 1), step)):
         s, rel, slope = logits(call, t, q, k, (i, heads, rows))
-        sinks = [t["sinks"][0, heads].double().expand(*s.shape[:2], 1)] if "sinks" in t else []
-        lse = torch.cat([s, *sinks], -1).logsumexp(-1, keepdim=True)
+        sink = [t[call.sink].detach()[0, heads].double().expand(*s.shape[:2], 1)] if call.sink else []
+        lse = torch.cat([s, *sink], -1).logsumexp(-1, keepdim=True)
         p = (s - lse.masked_fill(lse == -math.inf, 0)).exp()
         e = p * (u + rel + (p * rel).sum(-1, keepdim=True) + call.dropout / 32) + p.clamp(max=tiny)
         kept = 1 if keep is None else keep[i, heads, rows] / (1 - call.dropout)
@@ -401,12 +404,19 @@ def reference(case: Case, t: Tensors, i: int, g: int, heads: slice, keep: Tensor
         gap = dout @ v.T * kept - (dout * out[0]).sum(-1, keepdim=True)
         gap_error = (dout.abs() * (u * out[0].abs() + out[1] / 3 + tiny)).sum(-1, keepdim=True)
         gap_error = gap_error / (math.sqrt(v.shape[1]) / 2 if case.independent else 1)
+        for name in call.learned:
+            # A sink is a key whose dP is 0.
+            weight = (sink[0] - lse).exp() if name == call.sink else p
+            term = -weight * (dout * out[0]).sum(-1, keepdim=True) if name == call.sink else p * gap
+            own = term.abs() * (2 * u + (p * rel).sum(-1, keepdim=True)) + weight * gap_error
+            own = own if name == call.sink else own + e * gap.abs()
+            parts.setdefault("d" + name, []).append(torch.stack([term, own]))
         ds = p * gap * slope * call.scale
-        error = (e * gap.abs() + p * (dout.abs() @ v.T.abs()) * 2**-21) * abs(call.scale) + ds.abs().clamp(
-            max=tiny
-        )
+        error = (e * gap.abs() + p * (dout.abs() @ v.T.abs()) * 2**-21) * abs(call.scale) * slope.abs().clamp(
+            min=1
+        ) + ds.abs().clamp(max=tiny)
         dq = product(ds, error, k)
-        dq[1] += 3 * gap_error * (p @ k * call.scale).abs()
+        dq[1] += 3 * gap_error * (p * slope @ k * call.scale).abs()
         parts["dq"].append(dq)
         dk += product(ds.mT, (error + p * gap_error * abs(call.scale)).mT, q[:, rows]).sum(1, keepdim=True)
         dv += product((p * kept).mT, (e * kept).mT, dout).sum(1, keepdim=True)
@@ -417,8 +427,18 @@ def comparisons(case: Case, results: Tensors) -> Iterator[tuple[str, Tensor, Ten
     """Parts of each result, with where they lie, their right values and their allowances."""
     t = case.inputs
     keep = weights_used(case) if case.call.dropout else None
+    terms = {
+        "d" + name: t["q"].new_zeros(2, sequences(t), *t[name].shape[1:], dtype=torch.float64)
+        for name in case.call.learned
+    }
     for i, g, heads in heads_of(case, t):
         for name, (exact, allowance) in reference(case, t, i, g, heads, keep).items():
+            if name in terms:
+                errors = allowance**2 if case.independent else allowance
+                terms[name][:, i, heads] = torch.stack([exact, errors]).sum_to_size(
+                    terms[name][:, i, heads].shape
+                )
+                continue
             if name not in results or (case.gradients_only and not name.startswith("d")):
                 continue
             of_keys = name in ("dk", "dv")
@@ -431,6 +451,11 @@ def comparisons(case: Case, results: Tensors) -> Iterator[tuple[str, Tensor, Ten
                 exact,
                 allowance.nan_to_num(math.inf),
             )
+    for name, (exact, errors) in terms.items():
+        if results.get(name) is not None and sequences(t) * t["k"].shape[1] <= MOST_HEADS:
+            size = case.call.learned[name[1:]]
+            actual, exact, errors = (x.double().sum_to_size(size) for x in (results[name], exact, errors))
+            yield name, actual, exact, (6 * errors.sqrt() if case.independent else 3 * errors) + 2**-20
 
 
 # What a script may look for.
@@ -446,7 +471,7 @@ def report(where: str, wrong: Tensor, actual: Tensor, exact: Tensor) -> None:
 
 def check_shapes(case: Case, results: Tensors) -> None:
     t = case.inputs
-    sizes = {"out": (*t["q"].shape[:3], t["v"].shape[3])} | {"d" + name: t[name].shape for name in "qkv"}
+    sizes = {"out": (*t["q"].shape[:3], t["v"].shape[3])} | {"d" + name: x.shape for name, x in t.items()}
     for name, size in sizes.items():
         if name in results and getattr(results[name], "shape", None) != size:
             fault(f"{name} is no tensor of shape {tuple(size)}")

@@ -5,7 +5,10 @@
 #include <fmt/ranges.h>
 
 #include <nlohmann/json.hpp>
+#include <set>
 
+#include "attention/arithmetic.hpp"
+#include "attention/python_source.hpp"
 #include "stage/inputs.hpp"
 
 namespace attn {
@@ -20,10 +23,7 @@ std::string literal(std::string_view text) {
   return nlohmann::json(text).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
 }
 
-/// As a double, whose shortest digits give a float back exactly.
-std::string number(double value) {
-  return std::isfinite(value) ? fmt::to_string(value) : fmt::format("float(\"{}\")", value);
-}
+constexpr auto number = python_number;
 
 template <class Numbers>
 std::string tuple(const Numbers& numbers) {
@@ -40,6 +40,7 @@ class Arguments {
   void add_unless(double usual, std::string_view name, double value) {
     add_if(value != usual, name, number(value));
   }
+  bool empty() const { return items_.empty(); }
   std::string in_a_line(std::string_view callee) const {
     return fmt::format("{}({})", callee, fmt::join(items_, ", "));
   }
@@ -77,12 +78,11 @@ std::string change_of(Role role, const Dims& index, double value) {
 bool reads_file(const Trial& trial) { return trial.subject.source && !trial.stepwise; }
 
 std::string input_of(const Trial& trial, Role role, const std::string& case_file) {
-  constexpr std::array kDtypes{"float32", "float16", "bfloat16", "float8_e4m3fn", "bool", "int32", "float64"};
   const Problem& p = trial.problem();
   const TensorView view = view_of(trial, role);
   Arguments arguments;
   arguments.add(tuple(view.size));
-  arguments.add(fmt::format("torch.{}", kDtypes.at(static_cast<size_t>(view.dtype))));
+  arguments.add(fmt::format("torch.{}", torch_name_of(view.dtype)));
   if (view.dtype == DType::i32) {
     arguments.add(fmt::format("[{}]", fmt::join(p.indices(role), ", ")));
   } else {
@@ -91,25 +91,66 @@ std::string input_of(const Trial& trial, Role role, const std::string& case_file
   }
   // A kernel may branch on the stride of an axis of size 1, so that one is kept too.
   arguments.add_if(view.stride != dense_strides(view.size), "stride", tuple(view.stride));
-  arguments.add_unless(0, "offset", static_cast<double>(site_of(trial, role).offset % 4096));
+  const int64_t offset = site_of(trial, role).offset % 4096;
+  arguments.add_if(offset != 0, "offset", fmt::to_string(offset));
   const Guard guard = trial.placements[role].guard;
   arguments.add_if(guard != Guard::none, "guard", guard == Guard::end ? "\"end\"" : "\"start\"");
   return arguments.in_a_line("Input");
 }
 
-void add_problem(Arguments& arguments, const Problem& p) {
+/// The makers of a script's functions.
+class Functions {
+ public:
+  /// Returns the source that gives the function.
+  std::string add(std::string_view kind, const Term& term, std::span<const Op> leaves) {
+    const std::string name = fmt::format("make_{}_{:04x}", kind, term->hash >> 48);
+    const PythonSource source = python_source(term, name, leaves);
+    makers.insert(source.maker);
+    return fmt::format("{}({})", name, source.tables);
+  }
+
+  std::set<std::string> makers;
+};
+
+/// Of the coarsest operation on the way to a logit.
+double roughness_of(const Term& score) {
+  double roughness = 0;
+  for (const Term& term : nodes_of(score)) {
+    if (term->op == Op::tanh) roughness = std::max(roughness, arithmetic::kTanhError);
+    if (!term->table && term->op != Op::input && size_of(term->dtype) == 2)
+      roughness = std::max(roughness, unit_roundoff(term->dtype));
+  }
+  return roughness;
+}
+
+void add_problem(Arguments& arguments, const Problem& p, Functions& functions) {
+  constexpr std::array kLeaves{Op::score, Op::batch, Op::head, Op::row, Op::key, Op::offset};
+  Program program = lower(p);
+  program.mask_the_score();
   arguments.add_if(true, "scale", number(p.softmax_scale()));
-  const std::array reach{p.window_left, p.causal ? 0 : p.window_right};
-  arguments.add_if(p.causal || p.windowed(), "window", tuple(reach));
-  arguments.add_if(p.align == Align::bottom_right && p.alignment_matters(), "bottom_right");
-  arguments.add_unless(0, "softcap", p.softcap);
+  arguments.add_if(true, "logit", functions.add("logit", program.score, kLeaves));
+  arguments.add_unless(0, "roughness", roughness_of(program.score));
+  arguments.add_if(program.band.diagonal.has_value(), "diagonal",
+                   fmt::to_string(program.band.diagonal.value_or(0)));
+  arguments.add_if(program.sink.has_value(), "sink", literal(name_of(program.sink.value_or(Role::q))));
   arguments.add_unless(0, "dropout", p.dropout);
   arguments.add_if(p.lse_base_2, "lse_base_2");
   arguments.add_if(p.kv_head_modulo, "kv_head_modulo");
-  arguments.add_if(p.mask_inverted, "mask_inverted");
+  Arguments learned;
+  for (const Role role : kParameterGradients)
+    learned.add_if(p.uses(role), name_of(rule_of(role).gradient_of.value()), tuple(p.shape_of(role)));
+  arguments.add_if(!learned.empty(), "learned", learned.in_a_line("dict"));
+  Arguments given;
+  for (const Option* option : kOptions) {
+    if (option->form() != Option::Form::function || !option->is_on(p)) continue;
+    const Function& function = option->function_in(p);
+    given.add_if(true, option->name, functions.add(option->name, function.term.value(), leaves_of(function)));
+  }
+  arguments.add_if(!given.empty(), "functions", given.in_a_line("dict"));
 }
 
-std::string call_of(const Trial& trial, const std::string& function, const std::string& case_file) {
+std::string call_of(const Trial& trial, const std::string& function, const std::string& case_file,
+                    Functions& functions) {
   const Problem& p = trial.problem();
   const Case& subject = trial.subject;
   constexpr size_t kIndent = 8;
@@ -121,7 +162,7 @@ std::string call_of(const Trial& trial, const std::string& function, const std::
   Arguments arguments;
   arguments.add(function);
   arguments.add(inputs.in_lines("dict", kIndent + 4));
-  add_problem(arguments, p);
+  add_problem(arguments, p, functions);
 
   std::vector<std::string> edits;
   for (int64_t edit = 0; edit < subject.edits && !reads_file(trial); ++edit) {
@@ -156,6 +197,7 @@ const char* check_for(const ScriptGoal& goal) {
     case Code::exception:
     case Code::hang:
     case Code::invalid_output:
+    case Code::missing_gradient:
       return "check_shapes";
     case Code::non_finite_output:
       return "check_finite";
@@ -178,10 +220,10 @@ std::string case_of(const Trial& trial, const std::vector<std::string>& calls, c
   const ScriptGoal& goal = request.goal;
   const Problem& p = trial.problem();
   Arguments arguments;
-  arguments.add(request.on_gpu ? "\"cuda\"" : "\"cpu\"");
+  arguments.add("device");
   arguments.add(check_for(goal));
   for (const std::string& call : calls) arguments.add(call);
-  const bool at_key = goal.tensor == Role::dk || goal.tensor == Role::dv;
+  const bool at_key = goal.tensor && has_key_rows(*goal.tensor);
   const std::array first{goal.index[kBatch], at_key ? goal.index[kHead] : p.kv_head_of(goal.index[kHead])};
   arguments.add_if(first != std::array<int64_t, 2>{}, "first_head", tuple(first));
   arguments.add_if(!trial.subject.source && trial.subject.recipe.family == Family::normal, "independent");
@@ -192,7 +234,8 @@ std::string case_of(const Trial& trial, const std::vector<std::string>& calls, c
   arguments.add_if(trial.reruns.count > 0, "runs",
                    fmt::to_string(std::max<int64_t>(trial.reruns.count, 1000)));
   arguments.add_if(trial.poison[Area::own_memory] > 0 || goal.code == Code::unwritten_output, "soiled");
-  return "def case():\n    return " + arguments.in_lines("Case", 4) + "\n";
+  return fmt::format("def case(device=\"{}\"):\n    return {}\n", request.on_gpu ? "cuda" : "cpu",
+                     arguments.in_lines("Case", 4));
 }
 
 }  // namespace
@@ -200,6 +243,7 @@ std::string case_of(const Trial& trial, const std::vector<std::string>& calls, c
 std::string standalone_script(const Trial& trial, const ScriptRequest& request) {
   std::vector<std::string> blocks{request.source_of(trial)};
   if (blocks[0].empty()) return {};
+  Functions functions;
   std::vector<std::string> calls;
   for (const Trial& earlier : trial.earlier) {
     // What stands before the function loads the kernel, which must keep its state from call to call.
@@ -213,9 +257,10 @@ std::string standalone_script(const Trial& trial, const ScriptRequest& request) 
       name = fmt::format("earlier_attention_{}", calls.size());
       blocks.push_back(fmt::format("def {}({}", name, source.substr(start + kFunction.size())));
     }
-    calls.push_back(call_of(call, name, request.case_file));
+    calls.push_back(call_of(call, name, request.case_file, functions));
   }
-  calls.push_back(call_of(trial, "attention", request.case_file));
+  calls.push_back(call_of(trial, "attention", request.case_file, functions));
+  blocks.insert(blocks.end(), functions.makers.begin(), functions.makers.end());
   blocks.push_back(case_of(trial, calls, request));
   return fmt::format("# {}\n# {}\n# Exits with 1 while the fault shows.\n{}\n\n{}\n\nmain(case())\n",
                      literal(request.headline), describe(trial.problem()), fmt::join(blocks, "\n\n"),

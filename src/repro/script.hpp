@@ -2,8 +2,8 @@
 
 #include <functional>
 
-#include "core/finding.hpp"
-#include "core/trial.hpp"
+#include "trial/finding.hpp"
+#include "trial/trial.hpp"
 
 namespace attn {
 

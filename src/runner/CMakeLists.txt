@@ -1,6 +1,6 @@
 attn_layer(runner
   SOURCES channel.cpp host.cpp interrupt.cpp messages.cpp output_relay.cpp worker_pool.cpp process.cpp supervisor.cpp worker.cpp
-  USES attn_core attn_plugin attn_judge ${CMAKE_DL_LIBS}
+  USES attn_trial attn_plugin attn_judge ${CMAKE_DL_LIBS}
   PRIVATE spdlog::spdlog)
 # Messages are small, and the JSON library is slow to optimise.
 set_source_files_properties(messages.cpp PROPERTIES COMPILE_OPTIONS -O1)

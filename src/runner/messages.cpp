@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include "attention/json.hpp"
 #include "core/json_fields.hpp"
 
 namespace attn {

@@ -55,6 +55,7 @@ Supervisor::Supervisor(const KernelOptions& options, const std::string& python, 
   worker();
   abilities_ = loaded_.abilities;
   abilities_.is_function = needs_python(options.kernel) && !options.kernel.starts_with("torch:");
+  abilities_.is_ours = options.kernel.starts_with("torch:") || is_shipped(options.kernel);
 }
 
 Supervisor::~Supervisor() {

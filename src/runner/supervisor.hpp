@@ -1,7 +1,7 @@
 #pragma once
 
-#include "plugin/runner.hpp"
 #include "runner/worker_pool.hpp"
+#include "trial/runner.hpp"
 
 namespace attn {
 

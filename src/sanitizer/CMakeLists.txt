@@ -2,7 +2,7 @@ find_package(EXPAT REQUIRED)
 
 attn_layer(sanitizer COLD
   SOURCES addresses.cpp faults.cpp records.cpp session.cpp tool_run.cpp
-  USES attn_core
+  USES attn_trial
   PRIVATE attn_runner EXPAT::EXPAT)
 
 # Preloaded into users' programs. It is C, so that it cannot bring in a libstdc++ older than theirs.

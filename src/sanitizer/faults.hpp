@@ -2,9 +2,9 @@
 
 #include <set>
 
-#include "core/report.hpp"
 #include "sanitizer/addresses.hpp"
 #include "sanitizer/records.hpp"
+#include "trial/report.hpp"
 
 namespace attn::sanitizer {
 

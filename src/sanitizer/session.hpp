@@ -2,9 +2,9 @@
 
 #include <array>
 
-#include "core/report.hpp"
 #include "sanitizer/addresses.hpp"
 #include "sanitizer/tool_run.hpp"
+#include "trial/report.hpp"
 
 namespace attn::sanitizer {
 

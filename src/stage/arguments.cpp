@@ -3,70 +3,106 @@
 #include <algorithm>
 #include <cmath>
 
+#include "attention/host_program.hpp"
+
 namespace attn {
+namespace {
 
 static_assert(static_cast<int>(GradMode::no_grad) == ATTN_NO_GRAD &&
               static_cast<int>(GradMode::inference) == ATTN_INFERENCE);
 
+template <class T>
+void put(AttnCall& call, ptrdiff_t offset, T value) {
+  *reinterpret_cast<T*>(reinterpret_cast<std::byte*>(&call) + offset) = value;
+}
+
+}  // namespace
+
+struct CallArguments::PassedFunction {
+  explicit PassedFunction(const Function& given)
+      : function(given), routine(compiler.compile(given.term.value())) {}
+
+  static void evaluate_row(const AttnFunction* passed, int64_t batch, int64_t head, int64_t row,
+                           int64_t first_key, int64_t count, double* values, double* slopes) {
+    const auto& self = *static_cast<const PassedFunction*>(passed->self);
+    std::vector<Pair> pairs(count);
+    std::vector<arithmetic::Estimate> estimates(count);
+    for (int64_t i = 0; i < count; ++i) {
+      pairs[i] = {static_cast<int>(head), static_cast<int>(row), static_cast<int>(first_key + i)};
+      if (self.routine.reads(Op::score)) estimates[i] = {values[i], 0, 1};
+    }
+    evaluate(self.routine, {self.compiler.tables().data(), nullptr, batch, 0}, pairs, estimates);
+    for (int64_t i = 0; i < count; ++i) {
+      values[i] = estimates[i].value;
+      if (slopes != nullptr) slopes[i] = estimates[i].slope;
+    }
+  }
+
+  Function function;
+  Compiler compiler;
+  Routine routine;
+  AttnFunction table{sizeof table, this, function.id(), evaluate_row};
+};
+
+const Function& CallArguments::function_of(const AttnFunction& passed) {
+  return static_cast<const PassedFunction*>(passed.self)->function;
+}
+
+void CallArguments::pass_member(const Member& member, const Problem& problem, AttnCall& call) {
+  const auto pass = [&]<class T>(T Problem::* field) {
+    const T& value = problem.*field;
+    if constexpr (std::is_same_v<T, Function>) {
+      if (!value) return;
+      std::shared_ptr<PassedFunction>& passed = functions_[member.in_call];
+      if (!passed || passed->function != value) passed = std::make_shared<PassedFunction>(value);
+      put<const AttnFunction*>(call, member.in_call, &passed->table);
+    } else if constexpr (std::is_same_v<T, std::optional<int64_t>>) {
+      if (value) put<const int64_t*>(call, member.in_call, &(integers_[member.in_call] = *value));
+    } else if constexpr (requires { value.has_value(); }) {
+      if (value) put(call, member.in_call, *value);
+    } else {
+      using Passed = std::conditional_t<sizeof(T) == 8, T, int32_t>;
+      put(call, member.in_call, static_cast<Passed>(value));
+    }
+  };
+  if (member.in_call >= 0) std::visit(pass, member.field);
+}
+
 AttnCall CallArguments::describe(const Trial& trial, const Tensors& tensors, const Abilities& abilities) {
   const Problem& p = trial.problem();
-  const auto argument = [&](Role role) -> const AttnTensor* {
+  AttnCall call{.struct_size = sizeof(AttnCall),
+                .batch = p.batch,
+                .heads = p.heads,
+                .kv_heads = p.kv_heads,
+                .q_len = p.q_len,
+                .kv_len = p.kv_len,
+                .head_dim = p.head_dim,
+                .v_dim = p.v_dim,
+                .scale = 1 / std::sqrt(static_cast<double>(p.head_dim)),
+                .dropout_seed = p.dropout_seed,
+                .dropout_offset = p.dropout_offset,
+                .backward_follows = p.backward && abilities.backward ? 1 : 0,
+                .grad_mode = static_cast<int32_t>(trial.grad_mode)};
+  for (size_t output = 0; output < kOutputs.size(); ++output)
+    call.frozen |= is_unwanted(trial, kOutputs.at(output)) ? 1U << output : 0;
+  const Problem off;
+  for (const Option* option : kOptions) {
+    const bool is_told = option->feature == 0 || abilities.has(option->feature);
+    for (const Member& member : option->members) pass_member(member, is_told ? p : off, call);
+  }
+  for (const Role role : kRoles) {
     const TensorView& view = tensors[role];
-    if (!view) return nullptr;
+    if (!view || rule_of(role).in_call < 0) continue;
     AttnTensor& tensor = tensors_[role] = {sizeof(AttnTensor), view.data, static_cast<int32_t>(view.dtype)};
     std::ranges::copy(view.size, tensor.size);
     std::ranges::copy(view.stride, tensor.stride);
-    return &tensor;
-  };
-  const auto told = [&](uint64_t feature) { return abilities.has(feature); };
-  uint32_t frozen = 0;
-  for (const int output : {ATTN_DQ, ATTN_DK, ATTN_DV})
-    frozen |= is_unwanted(trial, kOutputs.at(output)) ? 1U << output : 0;
-  return {.struct_size = sizeof(AttnCall),
-          .batch = p.batch,
-          .heads = p.heads,
-          .kv_heads = p.kv_heads,
-          .q_len = p.q_len,
-          .kv_len = p.kv_len,
-          .head_dim = p.head_dim,
-          .v_dim = p.v_dim,
-          .causal = p.causal && told(ATTN_CAUSAL) ? 1 : 0,
-          .bottom_right = p.align == Align::bottom_right ? 1 : 0,
-          .window_left = told(ATTN_WINDOW) ? p.window_left : -1,
-          .window_right = told(ATTN_WINDOW) ? p.window_right : -1,
-          .scale = told(ATTN_SCALE) ? p.softmax_scale() : 1 / std::sqrt(static_cast<double>(p.head_dim)),
-          .softcap = told(ATTN_SOFTCAP) ? p.softcap : 0,
-          .dropout = told(ATTN_DROPOUT) ? p.dropout : 0,
-          .dropout_seed = p.dropout_seed,
-          .dropout_offset = p.dropout_offset,
-          .backward_follows = p.backward && abilities.backward ? 1 : 0,
-          .q = argument(Role::q),
-          .k = argument(Role::k),
-          .v = argument(Role::v),
-          .bias = argument(Role::bias),
-          .out = argument(Role::out),
-          .lse = argument(Role::lse),
-          .dout = argument(Role::dout),
-          .dq = argument(Role::dq),
-          .dk = argument(Role::dk),
-          .dv = argument(Role::dv),
-          .alibi_slopes = argument(Role::alibi_slopes),
-          .sinks = argument(Role::sinks),
-          .cu_seqlens_q = argument(Role::cu_seqlens_q),
-          .cu_seqlens_k = argument(Role::cu_seqlens_k),
-          .seqused_k = argument(Role::seqused_k),
-          .block_table = argument(Role::block_table),
-          .q_descale = argument(Role::q_descale),
-          .k_descale = argument(Role::k_descale),
-          .v_descale = argument(Role::v_descale),
-          .grad_mode = static_cast<int32_t>(trial.grad_mode),
-          .frozen = frozen};
+    put<const AttnTensor*>(call, rule_of(role).in_call, &tensor);
+  }
+  return call;
 }
 
 bool is_unwanted(const Trial& trial, Role role) {
-  return std::ranges::any_of(trial.frozen, [&](Role input) {
-    return role == std::array{Role::dq, Role::dk, Role::dv}.at(static_cast<size_t>(input));
-  });
+  return std::ranges::any_of(trial.frozen, [&](Role input) { return role == gradient_role(input); });
 }
 
 }  // namespace attn

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "plugin/abilities.hpp"
+#include "trial/abilities.hpp"
 
 namespace attn {
 
@@ -12,7 +12,16 @@ class CallArguments {
   AttnCall describe(const Trial& trial, const Tensors& tensors, const Abilities& abilities);
   AttnTensor& operator[](Role role) { return tensors_[role]; }
 
+  /// Of one that a call points to.
+  static const Function& function_of(const AttnFunction& passed);
+
  private:
+  struct PassedFunction;
+  void pass_member(const Member& member, const Problem& problem, AttnCall& call);
+
+  // By their place in the call.
+  std::map<ptrdiff_t, std::shared_ptr<PassedFunction>> functions_;
+  std::map<ptrdiff_t, int64_t> integers_;
   PerRole<AttnTensor> tensors_;
 };
 

@@ -5,8 +5,8 @@
 
 #include <algorithm>
 
+#include "attention/slots.hpp"
 #include "core/error.hpp"
-#include "core/slots.hpp"
 #include "core/stopwatch.hpp"
 #include "core/text.hpp"
 #include "stage/failure.hpp"
@@ -15,10 +15,9 @@ namespace attn {
 namespace {
 
 constexpr std::array kForwardResults{Role::out, Role::lse};
-constexpr std::array kBackwardResults{Role::dq, Role::dk, Role::dv};
 
 std::span<const Role> results_of(Pass pass) {
-  return pass == Pass::forward ? std::span<const Role>(kForwardResults) : kBackwardResults;
+  return pass == Pass::forward ? std::span<const Role>(kForwardResults) : kGradients;
 }
 
 /// Another layer of a model: the same shapes, with other values.
@@ -100,7 +99,8 @@ Observation Caller::call(const Trial& trial, const CallOptions& options) {
   Observation observation;
   tensors_ = stage_.tensors();
   for (const Role role : kOutputs) tensors_[role] = {};
-  delivered_ = {};
+  delivered_ = withheld_ = {};
+  missing_gradient_.reset();
   remarks_.clear();
   reused_result_ = false;
   narrow_lse_.reset();
@@ -159,8 +159,12 @@ void Caller::run_passes(const Trial& trial, const CallOptions& options, Observat
   }
   run_pass(Pass::backward, trial, options, observation);
   if (!observation.passed() || observation.backward_refused) return;
-  if (problem.bias && problem.bias != DType::boolean) remarks_.emplace("the bias's gradient is not checked");
-  if (problem.sinks) remarks_.emplace("the sinks' gradient is not checked");
+  for (const Option* option : kOptions) {
+    if (!option->tensor || option->feature == 0 || abilities_.has(option->feature)) continue;
+    const std::optional<Role>& input = rule_of(*option->tensor).gradient_of;
+    if (input && problem.uses(*input) && is_floating(problem.dtype_of(*input)))
+      remarks_.emplace(fmt::format("the kernel does not declare the {}, which is not checked", option->noun));
+  }
   for (const auto& [role, before] : hashes) {
     if (device_.hash(tensors_[role]) == before) continue;
     observation.finding = {
@@ -296,9 +300,12 @@ void Caller::record_status(Pass pass, const Trial& trial, AttnStatus status, Obs
   }
   if (status != ATTN_OK || observation.finding) return;
   for (const Role role : results_of(pass)) {
-    if (is_unwanted(trial, role)) continue;
+    if (is_unwanted(trial, role) || !stage_.tensors()[role]) continue;
     const bool promised = role != Role::lse || abilities_.has(ATTN_WRITES_LSE);
-    if (promised && !delivered_[role] && abilities_.has(ATTN_OWN_OUTPUTS)) {
+    if (is_parameter_gradient(role) &&
+        (withheld_[role] || (!delivered_[role] && abilities_.has(ATTN_OWN_OUTPUTS)))) {
+      missing_gradient_ = role;
+    } else if (promised && !delivered_[role] && abilities_.has(ATTN_OWN_OUTPUTS)) {
       observation.finding = {.code = Code::invalid_output,
                              .message = fmt::format("the kernel did not deliver {}", name_of(role)),
                              .tensor = std::string(name_of(role))};
@@ -332,6 +339,8 @@ AttnStatus Caller::deliver(int32_t output, const AttnTensor* tensor) {
                        .key = key};
     return ATTN_ERROR;
   };
+  withheld_[role] = tensor == nullptr;
+  if (tensor == nullptr && is_parameter_gradient(role)) return ATTN_OK;
   if (tensor == nullptr) return reject("is missing", "missing");
   if (!to) return reject("was not asked for", "missing");
   const TensorView from{tensor->data, static_cast<DType>(tensor->dtype), std::to_array(tensor->size),
@@ -341,7 +350,7 @@ AttnStatus Caller::deliver(int32_t output, const AttnTensor* tensor) {
         fmt::format("has the shape ({}), not ({})", fmt::join(from.size, ", "), fmt::join(to.size, ", ")),
         "shape");
   }
-  if (tensor->dtype < 0 || (from.dtype > DType::e4m3 && from.dtype != DType::f64))
+  if (tensor->dtype < 0 || tensor->dtype >= std::ssize(all_formats()) || !is_floating(from.dtype))
     return reject("holds no floats", "dtype");
   const auto is_absurd = [](int64_t stride) { return stride < 0 || stride > int64_t{1} << 40; };
   const bool in_place = from.data == to.data && from.stride == to.stride && from.dtype == to.dtype;

@@ -2,10 +2,10 @@
 
 #include <set>
 
-#include "core/observation.hpp"
 #include "stage/arguments.hpp"
 #include "stage/own_memory.hpp"
 #include "stage/stage.hpp"
+#include "trial/observation.hpp"
 
 namespace attn {
 
@@ -45,6 +45,8 @@ class Caller {
   const Tensors& tensors() const { return tensors_; }
   /// Whether the last call returned the memory that the call before it had returned.
   bool reused_result() const { return reused_result_; }
+  /// A gradient of the bias or a sink that the last call was asked for, and did not give.
+  std::optional<Role> missing_gradient() const { return missing_gradient_; }
   /// The dtype of the last call's LSE, if that was narrower than fp32.
   std::optional<DType> narrow_lse() const { return narrow_lse_; }
   int64_t calls() const { return calls_; }
@@ -78,6 +80,8 @@ class Caller {
   std::vector<char> message_;
   Tensors tensors_;
   PerRole<bool> delivered_;
+  PerRole<bool> withheld_;  ///< Said to be missing.
+  std::optional<Role> missing_gradient_;
   std::optional<Finding> invalid_result_;
   std::string shortage_;                  ///< Why an allocation of the kernel's failed.
   std::array<double, 2> last_seconds_{};  ///< Of each pass.

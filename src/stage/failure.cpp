@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "core/slots.hpp"
+#include "attention/slots.hpp"
 
 namespace attn {
 namespace {

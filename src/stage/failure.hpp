@@ -1,8 +1,8 @@
 #pragma once
 
-#include "core/finding.hpp"
-#include "core/trial.hpp"
 #include "plugin/attn_check.h"
+#include "trial/finding.hpp"
+#include "trial/trial.hpp"
 
 namespace attn {
 

@@ -1,8 +1,8 @@
 #pragma once
 
-#include "core/trial.hpp"
 #include "device/device.hpp"
 #include "io/saved_case.hpp"
+#include "trial/trial.hpp"
 
 namespace attn {
 

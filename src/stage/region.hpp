@@ -1,7 +1,7 @@
 #pragma once
 
-#include "core/trial.hpp"
 #include "device/device.hpp"
+#include "trial/trial.hpp"
 
 namespace attn {
 

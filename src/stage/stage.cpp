@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "core/slots.hpp"
+#include "attention/slots.hpp"
 #include "core/text.hpp"
 
 namespace attn {

@@ -1,8 +1,8 @@
 #pragma once
 
-#include "core/finding.hpp"
 #include "stage/inputs.hpp"
 #include "stage/region.hpp"
+#include "trial/finding.hpp"
 
 namespace attn {
 

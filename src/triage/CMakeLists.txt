@@ -1,4 +1,4 @@
 attn_layer(triage COLD
   SOURCES casebook.cpp causes.cpp confirm.cpp failure.cpp folding.cpp isolate.cpp lab.cpp naming.cpp resize.cpp
           shrink.cpp traits.cpp
-  USES attn_core attn_probes attn_explore attn_report)
+  USES attn_trial attn_probes attn_explore attn_report)

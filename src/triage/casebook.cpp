@@ -130,7 +130,7 @@ Casebook::Entry* Casebook::attribute(Failure& sighting) {
   // dropped.
   const bool of_dropout = sighting.symptom().code == Code::bad_dropout;
   if ((sighting.trial.subject.nan || of_dropout) && lab_.simplifies()) {
-    Trial simpler = without(sighting.trial, of_dropout ? Trait::dropout : Trait::nan_input, {});
+    Trial simpler = without(sighting.trial, of_dropout ? trait_of(kDropout) : Trait::nan_input, {});
     if (of_dropout) simpler.mask_reading = MaskReading::always;
     const Observation observation = lab_.examine_changed(simpler);
     if (observation.failed()) sighting = {.trial = simpler, .observation = observation};
@@ -212,8 +212,8 @@ bool Casebook::stands_out(const Failure& known, const Failure& sighting) {
   if (!now.has_nan() && (of_mask || before.cause || (before.size && before.size->share > 0.01)))
     kept.insert(kept.end(), {Trait::huge_logits, Trait::logit_values});
   if (of_mask && now.code != Code::wrong_mask)
-    kept.insert(kept.end(), {Trait::paged, Trait::ragged, Trait::window, Trait::bias, Trait::uneven_lengths,
-                             Trait::partial_keys});
+    kept.insert(kept.end(), {Trait::paged, Trait::ragged, trait_of(kWindow), trait_of(kBias),
+                             Trait::uneven_lengths, Trait::partial_keys});
   std::erase_if(kept, [&](Trait trait) { return !has_trait(sighting.trial, trait, lab_.plain()); });
   Trial bare = stripped(sighting.trial, kept, lab_);
   if (bare == sighting.trial) return false;

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "core/observation.hpp"
 #include "triage/traits.hpp"
+#include "trial/observation.hpp"
 
 namespace attn {
 

@@ -81,7 +81,7 @@ class Isolator {
   /// A case that the user gave stays as it is. What decides the code or the severity is still found out.
   void look_without(const TraitRule& rule, const Trial& changed) {
     const bool is_ours = !failure_.trial.subject.source && failure_.trial.probe != kReferenceProbe;
-    if (rule.trait != Trait::dropout && !(is_ours && rule.reach != Reach::ordinary)) return;
+    if (rule.trait != trait_of(kDropout) && !(is_ours && rule.reach != Reach::ordinary)) return;
     Failure scratch = failure_;
     if (lab_.attempt(scratch, changed, Likeness::loose) == Attempt::gone)
       failure_.needs.push_back(rule.trait);

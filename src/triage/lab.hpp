@@ -3,8 +3,8 @@
 #include <functional>
 
 #include "explore/pins.hpp"
-#include "plugin/runner.hpp"
 #include "triage/failure.hpp"
+#include "trial/runner.hpp"
 
 namespace attn {
 

@@ -60,7 +60,7 @@ void name(Finding& finding, const Failure& failure, const Trigger& trigger) {
   } else if (finding.fit) {
     if (kind_of(*finding.fit) != CauseKind::pattern) return;
   } else if (symptom.code == Code::mismatch && symptom.pass == Pass::backward &&
-             failure.is_needed(Trait::dropout)) {
+             failure.is_needed(trait_of(kDropout))) {
     finding.code = Code::bad_dropout;
     finding.cause =
         "the output fits the forward pass's dropout mask and the gradients do not: the backward pass uses "
@@ -77,12 +77,14 @@ void name(Finding& finding, const Failure& failure, const Trigger& trigger) {
 
 /// A convention holds in every call that has its option.
 bool may_be_meant(const Failure& failure) {
-  constexpr std::array kOptions{
-      Trait::backward,         Trait::paged,         Trait::ragged,       Trait::bias,
-      Trait::masked_positions, Trait::stated_scale,  Trait::alibi,        Trait::window,
-      Trait::causal,           Trait::grouped_heads, Trait::more_queries, Trait::uneven_lengths};
-  return std::ranges::all_of(failure.needs,
-                             [&](Trait trait) { return std::ranges::count(kOptions, trait) > 0; });
+  constexpr std::array kConventional{
+      Trait::backward,         Trait::paged,     Trait::ragged,        trait_of(kBias),
+      Trait::masked_positions, trait_of(kScale), Trait::grouped_heads, Trait::more_queries,
+      Trait::uneven_lengths};
+  return std::ranges::all_of(failure.needs, [&](Trait trait) {
+    const Option* option = option_of(trait);
+    return std::ranges::count(kConventional, trait) > 0 || (option != nullptr && option->follows_diagonal);
+  });
 }
 
 void rank(Finding& finding, const Failure& failure, const Plain& plain) {

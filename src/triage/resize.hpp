@@ -1,7 +1,7 @@
 #pragma once
 
-#include "core/trial.hpp"
-#include "core/trigger.hpp"
+#include "trial/trial.hpp"
+#include "trial/trigger.hpp"
 
 namespace attn {
 

@@ -130,7 +130,7 @@ void cut_grid(Problem& p) {
 
 /// Where the diagonal matters, equal lengths stay equal.
 bool lengths_are_tied(const Problem& p, const Plain& plain) {
-  return p.q_len == p.kv_len && (plain.same_length || p.causal || p.windowed() || p.alibi);
+  return p.q_len == p.kv_len && (plain.same_length || any_is_on(p, &Option::follows_diagonal));
 }
 
 void cut_lengths(Problem& p, const Plain& plain, bool queries) {
@@ -175,7 +175,7 @@ void set_dtype(Problem& p, DType dtype) {
 bool is_dense_and_full(const Problem& p) { return !p.ragged() && !is_empty(p); }
 
 // clang-format off
-constexpr TraitRule kRules[] = {
+const TraitRule kRules[] = {
     {Trait::large_tensor, "large-tensor", call, edge, ATTN_TRAIT(is_large(t), t = cut_down(t, 4096, {})),
      Code::index_overflow, "index"},
     {Trait::earlier_call, "earlier-call", call, ordinary, ATTN_TRAIT(!t.earlier.empty(), t.earlier.clear()),
@@ -249,30 +249,23 @@ constexpr TraitRule kRules[] = {
     {Trait::backward, "backward", problem, ordinary,
      ATTN_TRAIT(p.backward, (p.backward = t.interleaved = t.gradients_only = false, t.frozen.clear()))},
 
-    {Trait::dropout, "dropout", problem, ordinary, ATTN_TRAIT(p.dropout > 0, p.dropout = 0)},
     {Trait::empty, "empty", problem, edge, ATTN_TRAIT(is_empty(p), fill_empty(p))},
     {Trait::spare_rows, "spare-rows", problem, edge, ATTN_TRAIT(has_spare_rows(p), cut_spare_rows(p))},
     {Trait::high_pages, "high-pages", problem, edge, ATTN_TRAIT(p.pages > 65536, renumber_pages(p))},
     {Trait::paged, "paged", problem, ordinary, ATTN_TRAIT(p.paged(), make_dense(p))},
     {Trait::ragged, "ragged", problem, ordinary, ATTN_TRAIT(p.ragged() && !p.paged(), make_dense(p))},
-    {Trait::bias, "bias", problem, ordinary, ATTN_TRAIT(p.bias, p.bias.reset())},
     {Trait::wide_bias, "wide-bias", problem, ordinary,
      ATTN_TRAIT(p.bias == DType::f32 && p.dtype != DType::f32, p.bias = p.dtype_of(Role::out))},
     {Trait::masked_positions, "masked-positions", problem, ordinary,
      ATTN_TRAIT(p.bias && r.mask != MaskPattern::none, r.mask = MaskPattern::none)},
     {Trait::masked_rows, "masked-rows", problem, edge,
      ATTN_TRAIT(p.bias && r.mask == MaskPattern::some_rows, r.mask = MaskPattern::random)},
-    {Trait::stated_scale, "stated-scale", problem, ordinary, ATTN_TRAIT(p.scale, p.scale.reset())},
+    {Trait::shared_bias, "shared-bias", problem, ordinary, ATTN_TRAIT(p.summed_axes(Role::bias) != 0, p.bias_gradient = 0)},
     {Trait::negative_scale, "negative-scale", problem, extreme,
      ATTN_TRAIT(p.softmax_scale() < 0, p.scale = -2 * p.softmax_scale())},
     {Trait::zero_scale, "zero-scale", problem, extreme, ATTN_TRAIT(p.softmax_scale() == 0, p.scale = 0.05)},
-    {Trait::softcap, "softcap", problem, ordinary, ATTN_TRAIT(p.softcap > 0, p.softcap = 0)},
-    {Trait::alibi, "alibi", problem, ordinary, ATTN_TRAIT(p.alibi, p.alibi = false)},
-    {Trait::sinks, "sinks", problem, ordinary, ATTN_TRAIT(p.sinks, p.sinks = false)},
-    {Trait::window, "window", problem, ordinary, ATTN_TRAIT(p.windowed(), p.window_left = p.window_right = -1)},
     {Trait::wide_window, "wide-window", size, ordinary,
      ATTN_TRAIT(std::max(p.window_left, p.window_right) > kTile, narrow_window(p))},
-    {Trait::causal, "causal", problem, ordinary, ATTN_TRAIT(p.causal, p.causal = false)},
     {Trait::grouped_heads, "grouped-heads", problem, ordinary,
      ATTN_TRAIT(p.kv_heads != p.heads, p.kv_heads = p.heads)},
     {Trait::v_dim, "v-dim", problem, ordinary, ATTN_TRAIT(p.v_dim != p.head_dim, p.v_dim = p.head_dim)},
@@ -291,13 +284,33 @@ constexpr TraitRule kRules[] = {
 };
 // clang-format on
 
-static_assert(std::size(kRules) == static_cast<size_t>(Trait::dtype) + 1 &&
-              std::ranges::is_sorted(kRules, {}, &TraitRule::trait));
+static_assert(std::size(kRules) + kOptions.size() == static_cast<size_t>(Trait::dtype) + 1);
+
+TraitRule rule_for(const Option& option) {
+  const bool is_trait = *option.trait != '\0';
+  return {trait_of(option),
+          option.trait,
+          problem,
+          ordinary,
+          [&option, is_trait](const Trial& t, Role, const Plain&) {
+            return is_trait && option.is_on(t.problem());
+          },
+          [&option](Trial& t, Role, const Plain&) { option.turn_off(t.problem()); }};
+}
 
 }  // namespace
 
-std::span<const TraitRule> trait_rules() { return kRules; }
-const TraitRule& rule_of(Trait trait) { return kRules[static_cast<size_t>(trait)]; }
+std::span<const TraitRule> trait_rules() {
+  static const std::vector<TraitRule> kAll = [] {
+    std::vector<TraitRule> rules(std::begin(kRules), std::end(kRules));
+    for (const Option* option : kOptions) rules.push_back(rule_for(*option));
+    std::ranges::sort(rules, {}, &TraitRule::trait);
+    return rules;
+  }();
+  return kAll;
+}
+
+const TraitRule& rule_of(Trait trait) { return trait_rules()[static_cast<size_t>(trait)]; }
 
 std::vector<Role> holders_of(Trait trait, const Trial& trial, const Plain& plain) {
   const TraitRule& rule = rule_of(trait);

@@ -2,9 +2,9 @@
 
 #include <span>
 
-#include "core/finding.hpp"
-#include "core/trigger.hpp"
-#include "plugin/abilities.hpp"
+#include "trial/abilities.hpp"
+#include "trial/finding.hpp"
+#include "trial/trigger.hpp"
 
 namespace attn {
 
@@ -29,8 +29,8 @@ struct TraitRule {
   std::string_view name;  ///< Reports store it, so it never changes.
   Kind kind;
   Reach reach;
-  bool (*has)(const Trial&, Role, const Plain&);  ///< Only `tensor` traits look at the role.
-  void (*drop)(Trial&, Role, const Plain&);
+  std::function<bool(const Trial&, Role, const Plain&)> has;  ///< Only `tensor` traits look at the role.
+  std::function<void(Trial&, Role, const Plain&)> drop;
   // For a trait of the call: what a failure that needs it is called. Traits with one fault name give one
   // finding.
   Code code = Code::mismatch;

@@ -1,1 +1,1 @@
-attn_test(core SOURCES core_test.cpp USES attn_core)
+attn_test(core SOURCES core_test.cpp USES attn_trial)

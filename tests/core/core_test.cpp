@@ -1,9 +1,9 @@
 #include <gtest/gtest.h>
 
+#include "attention/slots.hpp"
 #include "core/error.hpp"
-#include "core/slots.hpp"
 #include "core/text.hpp"
-#include "core/trial.hpp"
+#include "trial/trial.hpp"
 
 namespace attn {
 namespace {

@@ -60,6 +60,12 @@ ON_CPU = {
     "pages-in-order": ("mismatch", "pages"),
     "sink-ignored": ("mismatch", "without the sinks"),
     "alibi-sign": ("mismatch", "ALiBi rewards distance"),
+    "diagonal-ignored": (WRONG, "without the stated diagonal"),
+    "mask-mod-kv-head": (WRONG, "gets the KV head"),
+    "mask-mod-corners": (WRONG, "mask function"),
+    "score-mod-slope": ("mismatch", "the score function's derivative"),
+    "dbias-not-summed": ("mismatch", "dbias"),
+    "dsinks-sign": ("mismatch", "dsinks"),
     "descale-head": ("mismatch", "descale factors of the first"),
 }
 ON_GPU = {

@@ -4,6 +4,7 @@
 #include <limits>
 #include <random>
 
+#include "attention/formats.hpp"
 #include "tests/device/each_device.hpp"
 
 namespace attn {

@@ -2,8 +2,9 @@
 
 #include <dlfcn.h>
 
-#include <deque>
 #include <filesystem>
+
+#include "stage/arguments.hpp"
 
 namespace attn::testing {
 namespace {
@@ -37,55 +38,18 @@ void Sample::run(const std::string& defect, int32_t from_pass) {
     memory[role].assign(count_of(p.shape_of(role)) * size_of(p.dtype_of(role)), {});
     inputs[role] = TensorView::dense(memory[role].data(), p.dtype_of(role), p.shape_of(role));
   }
-  std::deque<AttnTensor> views;
-  const auto view = [&](Role role) -> const AttnTensor* {
-    if (!p.uses(role)) return nullptr;
-    const TensorView t =
-        p.dtype_of(role) != DType::i32
-            ? inputs[role]
-            : TensorView::dense(const_cast<int32_t*>(p.indices(role).data()), DType::i32, p.shape_of(role));
-    AttnTensor& made =
-        views.emplace_back(AttnTensor{sizeof(AttnTensor), t.data, static_cast<int32_t>(t.dtype)});
-    std::ranges::copy(t.size, made.size);
-    std::ranges::copy(t.stride, made.stride);
-    return &made;
-  };
+  Tensors tensors;
+  for (const Role role : kRoles) {
+    if (p.uses(role)) tensors[role] = inputs[role];
+    if (p.uses(role) && is_index(role))
+      tensors[role] =
+          TensorView::dense(const_cast<int32_t*>(p.indices(role).data()), DType::i32, p.shape_of(role));
+  }
+  CallArguments arguments;
+  AttnCall call = arguments.describe({.subject = {p}}, tensors, {.features = ~uint64_t{0}, .backward = true});
   std::array<char, 256> message{};
-  AttnCall call{.struct_size = sizeof call,
-                .message = message.data(),
-                .message_size = message.size(),
-                .batch = p.batch,
-                .heads = p.heads,
-                .kv_heads = p.kv_heads,
-                .q_len = p.q_len,
-                .kv_len = p.kv_len,
-                .head_dim = p.head_dim,
-                .v_dim = p.v_dim,
-                .causal = p.causal,
-                .bottom_right = p.align == Align::bottom_right,
-                .window_left = p.window_left,
-                .window_right = p.window_right,
-                .scale = p.softmax_scale(),
-                .softcap = p.softcap,
-                .q = view(Role::q),
-                .k = view(Role::k),
-                .v = view(Role::v),
-                .bias = view(Role::bias),
-                .out = view(Role::out),
-                .lse = view(Role::lse),
-                .dout = view(Role::dout),
-                .dq = view(Role::dq),
-                .dk = view(Role::dk),
-                .dv = view(Role::dv),
-                .alibi_slopes = view(Role::alibi_slopes),
-                .sinks = view(Role::sinks),
-                .cu_seqlens_q = view(Role::cu_seqlens_q),
-                .cu_seqlens_k = view(Role::cu_seqlens_k),
-                .seqused_k = view(Role::seqused_k),
-                .block_table = view(Role::block_table),
-                .q_descale = view(Role::q_descale),
-                .k_descale = view(Role::k_descale),
-                .v_descale = view(Role::v_descale)};
+  call.message = message.data();
+  call.message_size = message.size();
   for (int32_t pass = ATTN_FORWARD; pass <= (p.backward ? ATTN_BACKWARD : ATTN_FORWARD); ++pass) {
     const AttnKernel& kernel = cpu_kernel(pass < from_pass ? "" : defect);
     call.workspace_size = kernel.workspace_size(kernel.self, &call, pass);

@@ -97,8 +97,11 @@ TEST(Masks, Broadcast) {
 }
 
 TEST(Options, ThatAreUnclearOrNotModelledAreRefused) {
-  EXPECT_ERROR(plain({{"window_size", 128.0}}), "InputError: test: window_size is no pair");
-  EXPECT_EQ(plain({{"window_size", 128.0}}, Layout::bhsd, {.window = {{127, 0}}}).problem.window_left, 127);
+  EXPECT_ERROR(plain({{"window_size", 128.0}}), "InputError: test: window_size: it is no pair");
+  EXPECT_EQ(
+      plain({{"window_size", 128.0}}, Layout::bhsd, {{{&kWindow, {.window_left = 127, .window_right = 0}}}})
+          .problem.window_left,
+      127);
   EXPECT_ERROR(plain({{"scale", "big"}}), "scale: 'big' is no number");
   EXPECT_ERROR(plain({{"scale", 1.0}, {"sm_scale", 2.0}}), "both scale and sm_scale");
   EXPECT_ERROR(plain({{"rotary_cos", counting({5, 4})}}), "Inconclusive: test: rotary_cos is not modelled");
@@ -116,7 +119,7 @@ TEST(Gradients, AreFoundUnderTheirInputsNames) {
                      {"do", counting({2, 4, 3, 8})}};
   const SavedCase saved = plain(grads);
   EXPECT_TRUE(saved.problem.backward && saved.tensors[Role::dq] && saved.tensors[Role::dk]);
-  EXPECT_FALSE(plain(grads, Layout::bhsd, {.backward = false}).tensors[Role::dq]);
+  EXPECT_FALSE(plain(grads, Layout::bhsd, {{{&kBackward, {.backward = false}}}}).tensors[Role::dq]);
   EXPECT_TRUE(mentions(plain({grads[0]}).assumed, "dq cannot be judged without dout"));
 }
 

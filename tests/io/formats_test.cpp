@@ -33,11 +33,11 @@ TEST(Formats, EachCarriesOptions) {
             "bf16, batch 2, 2 heads, 5 x 5, head size 4, causal, window 3,0");
   EXPECT_EQ(describe(read_one("same/options.safetensors").problem),
             "bf16, batch 2, 2 heads, 5 x 5, head size 4, causal, window 3,-1");
-  EXPECT_FALSE(read_one("same/tuple.pt").causal_stated);
 }
 
 TEST(Formats, FlagsOverrideStoredOptions) {
-  const Problem problem = read_one("same/dict.pt", {.flags = {.causal = false, .scale = 2}}).problem;
+  const Problem problem =
+      read_one("same/dict.pt", {.flags = {{{&kCausal, {.causal = false}}, {&kScale, {.scale = 2}}}}}).problem;
   EXPECT_FALSE(problem.causal);
   EXPECT_EQ(problem.scale, 2);
 }

@@ -110,6 +110,48 @@ bool returns_within_a_second(const Plugin& plugin) {
   return on({.kv_len = 0})(plugin);
 }
 
+bool follows_a_stated_diagonal(const Plugin& plugin) {
+  Call call(plugin, {.q_len = 90, .causal = true});
+  const int64_t diagonal = 7;
+  return runs_right(call,
+                    [&](AttnCall& arguments) { arguments.bottom_right = 0, arguments.diagonal = &diagonal; });
+}
+
+bool follows_a_mask_function(const Plugin& plugin) {
+  Call call(plugin, {.heads = 8, .bias = DType::boolean});
+  const AttnFunction mask{sizeof mask, &call.bias, 1,
+                          [](const AttnFunction* function, int64_t b, int64_t h, int64_t row, int64_t key,
+                             int64_t count, double* seen, double*) {
+                            for (int64_t i = 0; i < count; ++i)
+                              seen[i] = static_cast<const Array*>(function->self)->get({b, h, row, key + i});
+                          }};
+  return runs_right(call, [&](AttnCall& arguments) { arguments.bias = nullptr, arguments.mask_mod = &mask; });
+}
+
+bool follows_a_score_function(const Plugin& plugin) {
+  Call call(plugin, {.softcap = 1, .backward = true});
+  const AttnFunction cap{sizeof cap, nullptr, 1,
+                         [](const AttnFunction*, int64_t, int64_t, int64_t, int64_t, int64_t count,
+                            double* scores, double* slopes) {
+                           for (int64_t i = 0; i < count; ++i) {
+                             scores[i] = std::tanh(scores[i]);
+                             slopes[i] = 1 - scores[i] * scores[i];
+                           }
+                         }};
+  return runs_right(call, [&](AttnCall& arguments) { arguments.softcap = 0, arguments.score_mod = &cap; });
+}
+
+/// Adding one number to a head's bias and to its sink changes nothing.
+bool gives_logits_gradients_that_cancel(const Plugin& plugin) {
+  Call call(plugin, {.dtype = DType::f32, .batch = 2, .bias = DType::f32, .sinks = true, .backward = true});
+  Array dbias(DType::f32, {1, 2, 1, 1}, {0, 1, 0, 0}, 0);
+  Array dsinks = dbias;
+  call.run([&](AttnCall& arguments) {
+    arguments.dbias = dbias.send(false), arguments.dsinks = dsinks.send(false);
+  });
+  return std::abs(dbias.get({}) / dsinks.get({}) + 1) < 1e-3;
+}
+
 const std::map<std::string, Witness>& witnesses() {
   constexpr DType kF32 = DType::f32;
   constexpr int64_t kPage = 2048;  // In elements, and the size of one head in `with_k_moved`.
@@ -173,6 +215,12 @@ const std::map<std::string, Witness>& witnesses() {
       {"sink-ignored", on({.sinks = true})},
       {"alibi-sign", on({.alibi = true})},
       {"descale-head", on({.dtype = DType::e4m3})},
+      {"diagonal-ignored", follows_a_stated_diagonal},
+      {"mask-mod-kv-head", follows_a_mask_function},
+      {"mask-mod-corners", follows_a_mask_function},
+      {"score-mod-slope", follows_a_score_function},
+      {"dbias-not-summed", gives_logits_gradients_that_cancel},
+      {"dsinks-sign", gives_logits_gradients_that_cancel},
   };
   return all;
 }

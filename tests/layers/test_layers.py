@@ -38,7 +38,7 @@ def test_every_folder_is_a_layer():
 
 
 def test_includes_are_found():
-    assert (Path("src/diagnose/diagnose.hpp"), Path("src/core/problem.hpp")) in includes("src/diagnose")
+    assert (Path("src/diagnose/diagnose.hpp"), Path("src/attention/problem.hpp")) in includes("src/diagnose")
 
 
 def test_only_the_adapter_includes_libtorch():

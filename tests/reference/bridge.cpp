@@ -2,7 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include "core/json.hpp"
+#include "attention/json.hpp"
 #include "reference/reference.hpp"
 
 #define EXPORT extern "C" [[gnu::visibility("default")]] const char*

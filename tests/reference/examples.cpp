@@ -38,6 +38,9 @@ void lay_out(Example& example, Role role, bool tidy, Dice& dice) {
   if (!tidy && dice.one_in(3)) offset = dice.below(8);
   Dims stride = dense_strides(padded, order);
   if (dice.one_in(6)) stride[kHead] = 0;
+  for (int axis = 0; axis < 4; ++axis) {
+    if ((example.problem.summed_axes(role) >> axis & 1U) != 0) stride[axis] = 0;
+  }
   std::vector<std::byte>& memory = example.memory[role];
   memory.assign((count_of(padded) + offset + 1) * size_of(dtype), std::byte{0xff});
   example.inputs[role] = {&memory[offset * size_of(dtype)], dtype, size, stride, true};
@@ -47,7 +50,7 @@ double draw(const Problem& problem, Role role, Dice& dice) {
   if (role == Role::dropout_keep || (role == Role::bias && problem.bias == DType::boolean)) {
     return dice.one_in(3) ? 0 : 1;
   }
-  if (role == Role::bias && problem.bias != DType::e4m3 && dice.one_in(8)) return -HUGE_VAL;
+  if (role == Role::bias && !is_scaled(problem.dtype_of(role)) && dice.one_in(8)) return -HUGE_VAL;
   if (role == Role::alibi_slopes) return std::abs(dice.normal()) / 8;
   if (role >= Role::q_descale && role <= Role::v_descale) return 0.5 + std::abs(dice.normal());
   return dice.normal();
@@ -112,7 +115,8 @@ void make_ragged(Problem& p, Dice& dice) {
 
 Problem random_problem(Dice& dice) {
   Problem p;
-  p.dtype = dice.pick({DType::bf16, DType::bf16, DType::f16, DType::f16, DType::f32, DType::e4m3});
+  p.dtype =
+      dice.pick({DType::bf16, DType::bf16, DType::f16, DType::f16, DType::f32, DType::e4m3, DType::e5m2});
   p.batch = dice.pick({1, 1, 2, 3});
   p.kv_heads = dice.pick({1, 2});
   p.heads = p.kv_heads * dice.pick({1, 1, 2, 3});
@@ -121,8 +125,8 @@ Problem random_problem(Dice& dice) {
   p.head_dim = dice.pick({1, 3, 8, 16, 24, 33, 64, 128});
   p.v_dim = dice.one_in(2) ? p.head_dim : dice.pick({1, 5, 16, 40, 128});
   if (dice.one_in(8)) {
-    p.head_dim = dice.pick({129, 192, 256, 576});
-    p.v_dim = dice.pick({64, 136, 512, 575});
+    p.head_dim = dice.pick({129, 192, 256, 576, 1024});
+    p.v_dim = dice.pick({64, 136, 512, 575, 1023});
     p.batch = p.kv_heads = 1;
     p.heads = dice.pick({1, 2});
   } else if (dice.one_in(8)) {
@@ -140,12 +144,43 @@ Problem random_problem(Dice& dice) {
   p.alibi = dice.one_in(8);
   p.sinks = dice.one_in(5);
   p.lse_base_2 = dice.one_in(5);
-  p.backward = p.dtype != DType::e4m3 && !dice.one_in(4);
+  p.backward = p.can_have_gradients() && !dice.one_in(4);
+  if (dice.one_in(8)) p.diagonal = dice.below(61) - 20;
+  if (dice.one_in(4)) add_mask_function(p);
+  if (dice.one_in(5) && p.softcap == 0) add_score_function(p);
   if (dice.one_in(3)) make_ragged(p, dice);
+  if (!dice.one_in(3) && !p.ragged()) p.bias_gradient = dice.pick({0, 1, 3, 6});
+  p.sink_gradient = !dice.one_in(3);
   return p;
 }
 
 }  // namespace
+
+// Whole tiles are hidden, shown, and partly shown.
+bool example_mask(int64_t batch, int64_t head, int64_t row, int64_t key) {
+  return (row / 40 + key / 70 + batch) % 2 == 0 || key == row + head;
+}
+
+void add_mask_function(Problem& problem) {
+  const Term row = Term::of(Op::row);
+  const Term key = Term::of(Op::key);
+  const Term block = floor_divide(row, 40) + floor_divide(key, 70) + Term::of(Op::batch);
+  problem.mask_mod = {equal(block % 2, 0) | equal(key, row + Term::of(Op::head)), "blocks"};
+}
+
+double example_term(int64_t head, int64_t row, int64_t key) {
+  return static_cast<double>(std::clamp<int64_t>(row - key, -4, 4) + 5 + head % 2) / 8;
+}
+
+void add_score_function(Problem& problem) {
+  std::vector<double> terms;
+  for (int64_t i = 0; i < 18; ++i) terms.push_back(example_term(i / 9, i % 9, 4));
+  const Term score = Term::of(Op::score);
+  const Term parity = Term::of(Op::head) % 2;
+  const Term distance = clamp(Term::of(Op::row) - Term::of(Op::key), -4, 4);
+  const Term term = Term::lookup({DType::f32, {2, 9}, terms}, {parity, distance + 4});
+  problem.score_mod = {select(equal(parity, 0), score + term, score * term), "relative"};
+}
 
 Example example_of(const Problem& problem, uint64_t seed) {
   validate(problem);
@@ -165,9 +200,7 @@ Example random_example(uint64_t seed) {
   Example example = example_of(random_problem(dice), seed);
   example.model.replay = dice.one_in(4);
   if (dice.one_in(12)) example.model.score = 0x1p-11;
-  if (dice.one_in(8)) example.departure.diagonal_shift = dice.below(41) - 20;
   example.problem.kv_head_modulo = dice.one_in(8);
-  if (dice.one_in(10)) example.departure = {0, 0, 1 + dice.below(40), 2, 3 + dice.below(70), dice.one_in(2)};
   return example;
 }
 

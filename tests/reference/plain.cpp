@@ -4,6 +4,8 @@
 #include <limits>
 #include <numbers>
 
+#include "examples.hpp"
+
 namespace attn::testing {
 namespace {
 
@@ -18,6 +20,13 @@ double dot(const Vector& a, const Vector& b) {
   return sum;
 }
 double norm(const Vector& a) { return std::sqrt(dot(a, a)); }
+
+/// u and t of a parameter's gradient.
+std::pair<double, double> storage_of(const Problem& problem, const ErrorModel& model, Role role) {
+  const DType dtype = problem.dtype_of(role);
+  return {std::max(model.output, unit_roundoff(dtype)),
+          std::max(model.output_underflow, underflow_step(dtype))};
+}
 
 /// One row of a result.
 struct Sums {
@@ -42,19 +51,37 @@ struct Key {
 /// A visible key, as one row sees it.
 struct Pair {
   Key* key;
+  int64_t j;
   double score, g, slope, slope_error, keep;
   double p = 0;
+
+  /// An operation in fp32 gave `result`. It is exact if its operands were, and the result fits.
+  void round(double result, double size) {
+    g += g == 0 && static_cast<float>(result) == result ? 0 : 2 * kW * std::abs(size);
+    score = result;
+  }
+  void add(double term) { round(score + term, std::max(std::abs(score), std::abs(term))); }
+  void multiply(double factor) {
+    g *= factor, slope *= factor;
+    round(score * factor, score * factor);
+  }
+  void cap(double limit) {
+    const double capped = std::tanh(score / limit);
+    g += 4 * kW * std::abs(score) + limit * ((0x1p-11 + kW) * std::abs(capped) + 4 * kW);
+    slope = 1 - capped * capped;
+    slope_error = std::min(1.0, 2 * std::abs(capped) * g / limit);
+    round(limit * capped, limit * capped);
+  }
 };
 
 /// One sequence under one KV head.
 class Plain {
  public:
-  Plain(const Problem& problem, const Tensors& inputs, const ErrorModel& model, const Departure& departure,
-        int64_t batch, int64_t kv_head, PerRole<PlainResult>& results)
+  Plain(const Problem& problem, const Tensors& inputs, const ErrorModel& model, int64_t batch,
+        int64_t kv_head, PerRole<PlainResult>& results)
       : problem_(problem),
         in_(inputs),
         m_(model),
-        fault_(departure),
         batch_(batch),
         kv_head_(kv_head),
         sequence_(problem.sequence(batch)),
@@ -120,35 +147,37 @@ class Plain {
   std::vector<Pair> visible_keys(int64_t head, int64_t i, const Vector& q, double alibi) {
     const Problem& p = problem_;
     const int64_t d =
-        (p.align == Align::bottom_right ? sequence_.kv_len - sequence_.q_len : 0) + fault_.diagonal_shift;
-    const int64_t origin = fault_.lost_from_diagonal ? i + d : 0;
+        p.diagonal.value_or(p.align == Align::bottom_right ? sequence_.kv_len - sequence_.q_len : 0);
     std::vector<Pair> pairs;
     for (int64_t j = 0; j < sequence_.kv_len; ++j) {
       const Dims at{batch_, head, i, j};
       if ((p.causal && j > i + d) || (p.window_left >= 0 && j < i + d - p.window_left) ||
           (p.window_right >= 0 && j > i + d + p.window_right) ||
           (p.bias == DType::boolean && in_[Role::bias].at(at) == 0) ||
-          (i >= fault_.lost_rows_begin && i < fault_.lost_rows_end && j >= origin + fault_.lost_keys_begin &&
-           j < origin + fault_.lost_keys_end)) {
+          (p.mask_mod && !example_mask(batch_, head, i, j))) {
         continue;
       }
       Pair pair{&keys_[j],
+                j,
                 p.softmax_scale() * dot(q, keys_[j].k),
                 m_.product * std::abs(p.softmax_scale()) * norm(q) * norm(keys_[j].k),
                 1,
                 0,
                 p.dropout > 0 ? in_[Role::dropout_keep].at(at) / (1 - p.dropout) : 1};
-      if (p.softcap > 0) {
-        const double capped = std::tanh(pair.score / p.softcap);
-        pair.score = p.softcap * capped;
-        pair.g += 0x1p-11 * std::abs(pair.score) + 4 * kW * p.softcap;
-        pair.slope = 1 - capped * capped;
-        pair.slope_error = std::min(1.0, 2 * std::abs(capped) * pair.g / p.softcap);
+      if (p.score_mod)
+        head % 2 == 0 ? pair.add(example_term(head, i, j)) : pair.multiply(example_term(head, i, j));
+      if (p.softcap > 0) pair.cap(p.softcap);
+      if (p.bias && p.bias != DType::boolean) {
+        if (in_[Role::bias].at(at) == -kInf) continue;
+        pair.add(in_[Role::bias].at(at));
       }
-      const double bias = p.bias && p.bias != DType::boolean ? in_[Role::bias].at(at) : 0;
-      if (bias == -kInf) continue;
-      pair.score += bias - alibi * static_cast<double>(std::abs(i + d - j));
-      pair.g += 2 * kW * std::abs(bias) + m_.score * std::abs(pair.score);
+      if (p.alibi) {
+        const double term = -alibi * static_cast<double>(std::abs(i + d - j));
+        pair.g += static_cast<float>(term) == term ? 0 : 2 * kW * std::abs(term);
+        pair.add(term);
+        pair.g += 4 * kW * std::abs(alibi) * static_cast<double>(std::max(p.q_len, p.kv_len));
+      }
+      pair.g += m_.score * std::abs(pair.score);
       pairs.push_back(pair);
     }
     return pairs;
@@ -166,8 +195,7 @@ class Plain {
     for (const Pair& pair : pairs) total += std::exp(pair.score - top);
     const double lse = total == 0 ? -kInf : top + std::log(total);
     const double lse_error = total == 0 ? 0 : 2 * kW * std::abs(lse);
-    const double shared =
-        2 * kW + 4 * kW * std::abs(alibi) * static_cast<double>(std::max(sequence_.q_len, sequence_.kv_len));
+    const double shared = 2 * kW;
     double own = 0;
     double flushed = 0;
     for (Pair& pair : pairs) {
@@ -178,9 +206,9 @@ class Plain {
     const double mean_g = own + shared + lse_error;
     const double early = m_.probability * (problem_.dropout > 0 ? 1.5 : 1) + m_.random_sum + shared;
     const double row_z =
-        problem_.dtype == DType::e4m3 ? kW * static_cast<double>(sequence_.kv_len) / 2 : m_.one_sided_sum;
+        is_scaled(problem_.dtype) ? kW * static_cast<double>(sequence_.kv_len) / 2 : m_.one_sided_sum;
     const double late = mean_g + lse_error + (m_.replay ? row_z + flushed : 0);
-    const double floor = m_.probability_underflow / (problem_.dtype == DType::e4m3 ? total : 1);
+    const double floor = m_.probability_underflow / (is_scaled(problem_.dtype) ? total : 1);
 
     Sums out(problem_.v_dim);
     out.unchecked = mean_g > 0.125;
@@ -202,11 +230,12 @@ class Plain {
     put(Role::lse, at, lse * unit,
         unit * (2 * lse_error + 4 * m_.random_sum + 4 * std::sqrt(error_squares) + coherent),
         unit * 2 * (lse_error + row_z + std::max(errors, mean_g)), out.unchecked);
-    if (problem_.backward) differentiate(at, q, pairs, out, early + late, mean_g);
+    if (problem_.backward)
+      differentiate(at, q, pairs, out, early + late, mean_g, total == 0 ? 0 : std::exp(sink - lse));
   }
 
   void differentiate(const Dims& at, const Vector& q, const std::vector<Pair>& pairs, const Sums& out,
-                     double rel, double mean_g) {
+                     double rel, double mean_g, double sink_p) {
     const Vector dout = read(Role::dout, at, std::nullopt);
     const double delta = dot(dout, out.value);
     double delta_rss = 0;
@@ -225,15 +254,29 @@ class Plain {
     Sums dq(problem_.head_dim);
     Sums mean_key(problem_.head_dim);
     dq.unchecked = out.unchecked && norm(dout) > 0;
+    const auto add_to_total = [&](Role role, Dims place, double p, double e, double gap, double gap_error,
+                                  double floor) {
+      if (!problem_.uses(role)) return;
+      for (int axis = 0; axis < 4; ++axis) place[axis] %= problem_.shape_of(role)[axis];
+      const auto [u, t] = storage_of(problem_, m_, role);
+      const double own = e * std::abs(gap) + p * gap_error + u * std::abs(p * gap) +
+                         std::min(std::abs(p * gap), std::max(floor, t));
+      const int64_t i = flat(role, place);
+      results_[role].value[i] += p * gap;
+      results_[role].typical[i] += dq.unchecked ? kInf : std::pow(own + p * delta_rss, 2);
+      results_[role].worst[i] += own + p * delta_sum + z * std::abs(p * gap);
+    };
+    const double floor = m_.probability_underflow / std::min(s, 1.0);
+    add_to_total(Role::dsinks, {0, at[kHead], 0, 0}, sink_p, sink_p * rel, -delta, 0, floor);
     for (const Pair& pair : pairs) {
       Key& key = *pair.key;
       const double gap = pair.keep * dot(dout, key.v) - delta;
       const double ds = pair.p * gap * pair.slope;
       const double e = pair.p * (rel + pair.g) + std::min(pair.p, m_.probability_underflow);
-      const double f =
-          pair.slope * (e * std::abs(gap) + pair.p * m_.product * pair.keep * norm(dout) * norm(key.v)) +
-          std::min(std::abs(ds), m_.probability_underflow / std::min(s, 1.0)) +
-          pair.p * std::abs(gap) * pair.slope_error;
+      const double gap_error = m_.product * pair.keep * norm(dout) * norm(key.v);
+      add_to_total(Role::dbias, {batch_, at[kHead], at[kRow], pair.j}, pair.p, e, gap, gap_error, floor);
+      const double f = pair.slope * (e * std::abs(gap) + pair.p * gap_error) + std::min(std::abs(ds), floor) +
+                       pair.p * std::abs(gap) * pair.slope_error;
       const double share = 0x1p-7 * pair.p * pair.slope;
       dq.add(scale * ds, s * (f + share * delta_rss), s * (f + z * std::abs(ds) + share * delta_sum), key.k);
       mean_key.add(pair.p * pair.slope, 0, share, key.k);
@@ -256,7 +299,6 @@ class Plain {
   const Problem& problem_;
   const Tensors& in_;
   const ErrorModel& m_;
-  const Departure& fault_;
   int64_t batch_, kv_head_;
   Sequence sequence_;
   PerRole<PlainResult>& results_;
@@ -265,17 +307,26 @@ class Plain {
 
 }  // namespace
 
-PerRole<PlainResult> plain_attention(const Problem& problem, const Tensors& inputs, const ErrorModel& model,
-                                     const Departure& departure) {
+PerRole<PlainResult> plain_attention(const Problem& problem, const Tensors& inputs, const ErrorModel& model) {
   PerRole<PlainResult> results;
   for (const Role role : kOutputs) {
     const int64_t count = problem.uses(role) ? count_of(problem.shape_of(role)) : 0;
-    results[role] = {Vector(count), Vector(count, 0x1p-126), Vector(count, is_gradient(role) ? 0x1p-126 : -1),
+    const double least = is_parameter_gradient(role) ? 0 : 0x1p-126;
+    results[role] = {Vector(count), Vector(count, least), Vector(count, is_gradient(role) ? least : -1),
                      Vector(count), Vector(count)};
   }
   for (int64_t batch = 0; batch < problem.batch; ++batch) {
     for (int64_t kv_head = 0; kv_head < problem.kv_heads; ++kv_head) {
-      Plain(problem, inputs, model, departure, batch, kv_head, results).run();
+      Plain(problem, inputs, model, batch, kv_head, results).run();
+    }
+  }
+  for (const Role role : kParameterGradients) {
+    PlainResult& sums = results[role];
+    for (size_t i = 0; i < sums.value.size(); ++i) {
+      const auto [u, t] = storage_of(problem, model, role);
+      const double rounding = u * std::abs(sums.value[i]) + t;
+      sums.worst[i] = std::isinf(sums.typical[i]) ? kInf : rounding + 2 * sums.worst[i];
+      sums.typical[i] = rounding + 4 * std::sqrt(sums.typical[i]);
     }
   }
   return results;

@@ -12,7 +12,6 @@ struct PlainResult {
 
 /// The formulas of docs/verdicts.md as loops over whole score matrices. It shares no code with the
 /// reference. The inputs are in host memory.
-PerRole<PlainResult> plain_attention(const Problem& problem, const Tensors& inputs, const ErrorModel& model,
-                                     const Departure& departure);
+PerRole<PlainResult> plain_attention(const Problem& problem, const Tensors& inputs, const ErrorModel& model);
 
 }  // namespace attn::testing

@@ -18,8 +18,9 @@ DTYPES = [
     torch.bool,
     torch.int32,
     torch.float64,
+    torch.float8_e5m2,
 ]
-NAMES = dict(zip(DTYPES, ["fp32", "fp16", "bf16", "e4m3", "bool", "int32", "fp64"], strict=True))
+NAMES = dict(zip(DTYPES, ["fp32", "fp16", "bf16", "e4m3", "bool", "int32", "fp64", "e5m2"], strict=True))
 
 
 class View(ctypes.Structure):
@@ -96,4 +97,9 @@ class Reference:
         shapes = {"out": (*rows, inputs["v"].shape[3]), "lse": (*rows, 1)}
         if "dout" in inputs:
             shapes |= {"d" + role: inputs[role].shape for role in "qkv"}
+        if "bias_gradient" in options:
+            sizes = enumerate(inputs["bias"].shape)
+            shapes["dbias"] = tuple(1 if options["bias_gradient"] >> axis & 1 else n for axis, n in sizes)
+        if "sink_gradient" in options:
+            shapes["dsinks"] = inputs["sinks"].shape
         return {role: self.fetch(role, shape) for role, shape in shapes.items()}

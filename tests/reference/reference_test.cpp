@@ -40,8 +40,7 @@ class ReferenceTest : public ::testing::TestWithParam<const char*> {
   }
 
   PerRole<PlainResult> compute(const Example& example, const Tensors& inputs) {
-    const Reference reference =
-        compute_reference(*device_, example.problem, inputs, example.model, example.departure);
+    const Reference reference = compute_reference(*device_, example.problem, inputs, example.model);
     PerRole<PlainResult> results;
     for (const Role role : kOutputs) {
       const Expected& expected = reference.expected[role];
@@ -55,7 +54,7 @@ class ReferenceTest : public ::testing::TestWithParam<const char*> {
   /// Returns the reference's results.
   PerRole<PlainResult> expect_as_plain(const Example& example, const Tensors& inputs) {
     PerRole<PlainResult> ours = compute(example, inputs);
-    const auto plain = plain_attention(example.problem, example.inputs, example.model, example.departure);
+    const auto plain = plain_attention(example.problem, example.inputs, example.model);
     for (const Role role : kOutputs) {
       EXPECT_TRUE(agree(ours[role], plain[role], example.problem.shape_of(role)))
           << name_of(role) << " of " << describe(example.problem);
@@ -250,6 +249,19 @@ TEST_P(ReferenceTest, SumsGradientsOverManyTilesWithUncheckedRows) {
   for (const Role role : {Role::dk, Role::dv}) {
     EXPECT_TRUE(std::isinf(results[role].worst.front()));
     EXPECT_FALSE(std::isinf(results[role].worst.back()));
+  }
+}
+
+TEST_P(ReferenceTest, RunsFunctionsOverManyTiles) {
+  for (const uint64_t seed : {14, 15}) {
+    Problem problem = small_problem();
+    problem.q_len = 290;
+    problem.kv_len = 500;
+    problem.head_dim = problem.v_dim = seed == 14 ? 128 : 64;
+    add_mask_function(problem);
+    expect_as_plain(example_of(problem, seed));
+    add_score_function(problem);
+    expect_as_plain(example_of(problem, seed));
   }
 }
 

@@ -37,6 +37,7 @@ def assert_as_autograd(expected, inputs, attend):
         (6, 2, 100, 333, 64, 40),
         (2, 1, 150, 70, 192, 128),
         (4, 1, 3, 600, 576, 512),
+        (2, 1, 40, 70, 1024, 1024),
     ],
     ids=str,
 )
@@ -80,3 +81,23 @@ def test_all_options_at_once(reference):
 
     expected = reference(inputs, scale=scale, softcap=cap, dropout=rate, window_left=left, window_right=right)
     assert_as_autograd(expected, inputs, attend)
+
+
+@pytest.mark.parametrize("summed", [(), (0,), (0, 1), (1, 2), (3,)], ids=str)
+def test_gradients_of_bias_and_sinks(reference, summed):
+    inputs = normal_inputs(reference, torch.bfloat16, 4, 2, 70, 90, 24, 16)
+    whole = (2, 4, 70, 90)
+    bias = normal(reference, torch.float32, *[1 if axis in summed else n for axis, n in enumerate(whole)])
+    inputs |= {"bias": bias.expand(whole), "sinks": normal(reference, torch.float32, 1, 4, 1, 1)}
+    expected = reference(
+        inputs, softcap=2.0, bias_gradient=sum(1 << axis for axis in summed), sink_gradient=True
+    )
+
+    leaves = [x.double().requires_grad_() for x in (bias, inputs["sinks"])]
+    k, v = (inputs[role].double().repeat_interleave(2, dim=1) for role in "kv")
+    scores = 2 * torch.tanh(inputs["q"].double() @ k.mT / 24**0.5 / 2) + leaves[0]
+    out = torch.cat([scores, leaves[1].expand(2, -1, 70, 1)], dim=3).softmax(3)[..., :-1] @ v
+    for role, value in zip(
+        ["dbias", "dsinks"], torch.autograd.grad(out, leaves, inputs["dout"].double()), strict=True
+    ):
+        torch.testing.assert_close(expected[role].value, value, rtol=1e-11, atol=1e-11)

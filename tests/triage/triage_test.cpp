@@ -62,7 +62,9 @@ std::string note(const Finding& finding, const std::string& label) {
 }
 
 TEST(Traits, EachHasWords) {
-  for (const TraitRule& rule : trait_rules()) EXPECT_STRNE(name_in_words(rule.trait), "") << rule.name;
+  for (const TraitRule& rule : trait_rules())
+    EXPECT_EQ(std::string_view(name_in_words(rule.trait)).empty(), std::string_view(rule.name).empty())
+        << rule.name;
 }
 
 TEST(Triage, TheHeadlineHoldsTheTriggerAndTheFlagThatDeclaresIt) {
@@ -113,7 +115,9 @@ TEST(Triage, NoErrorHidesBehindAWarning) {
 
 TEST(Triage, ShrinkingKeepsToThePinsAndClaimsNothingOfThem) {
   FakeRunner runner([](const Trial&) { return wrong(1); });
-  const Finding finding = findings_of(runner, {usual()}, {.dtypes = {DType::f16}, .causal = true}).at(0);
+  const Finding finding =
+      findings_of(runner, {usual()}, {.dtypes = {DType::f16}, .options = {{&kCausal, {.causal = true}}}})
+          .at(0);
   for (const Trial& trial : runner.trials)
     EXPECT_TRUE(trial.problem().causal && trial.problem().dtype == DType::f16);
   EXPECT_EQ(note(finding, "needs"),

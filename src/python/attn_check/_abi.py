@@ -14,31 +14,28 @@ from ctypes import (
     c_uint64,
     c_void_p,
 )
+from typing import Any
+
+from ._tables import CALL_FIELDS, FORMATS
 
 OK, REFUSED, ERROR, UNDECIDED, INVALID_OUTPUT, RAISED, OK_REUSED, NEEDS_RESTART, NO_BACKWARD = range(9)
 GRAD_ENABLED, NO_GRAD, INFERENCE = range(3)
 CPU, CUDA = range(2)
 OUT, LSE, DQ, DK, DV = range(5)
-# By PyTorch's names, in the header's order.
-DTYPES = ("float32", "float16", "bfloat16", "float8_e4m3fn", "bool", "int32", "float64")
+DTYPES = tuple(row["name"] for row in FORMATS)  # By PyTorch's names.
 
 
 class Feature(enum.IntFlag):
+    """The tables have the other options' bits."""
+
     CAUSAL = 1 << 0
     TOP_LEFT = 1 << 1
     BOTTOM_RIGHT = 1 << 2
     WINDOW = 1 << 3
-    SCALE = 1 << 4
-    SOFTCAP = 1 << 5
     BIAS = 1 << 6
     BOOL_MASK = 1 << 7
     GROUPED_HEADS = 1 << 8
-    V_DIM = 1 << 9
-    DROPOUT = 1 << 10
     WRITES_LSE = 1 << 11
-    LSE_BASE_2 = 1 << 12
-    ALIBI = 1 << 13
-    SINKS = 1 << 14
     VARLEN = 1 << 15
     PAGED = 1 << 16
     SEQUSED = 1 << 17
@@ -79,40 +76,25 @@ class Host(ctypes.Structure):
     )
 
 
-TENSOR_FIELDS = (
-    "q k v bias out lse dout dq dk dv alibi_slopes sinks cu_seqlens_q cu_seqlens_k seqused_k block_table "
-    "q_descale k_descale v_descale"
-).split()
+class Function(ctypes.Structure):
+    _fields_ = (("struct_size", c_size_t), ("self", c_void_p), ("id", c_uint64))
+
+
+_TYPES: dict[str, Any] = {
+    "int32": c_int32,
+    "int64": c_int64,
+    "uint64": c_uint64,
+    "double": c_double,
+    "void_p": c_void_p,
+    "optional": POINTER(c_int64),
+    "function": POINTER(Function),
+    "tensor": POINTER(Tensor),
+    "host": POINTER(Host),
+}
 
 
 class Call(ctypes.Structure):
-    _fields_ = (
-        ("struct_size", c_size_t),
-        ("device", c_int32),
-        ("device_index", c_int32),
-        ("stream", c_void_p),
-        ("host", POINTER(Host)),
-        ("message", c_void_p),
-        ("message_size", c_size_t),
-        ("workspace", c_void_p),
-        ("workspace_size", c_size_t),
-        *((name, c_int64) for name in "batch heads kv_heads q_len kv_len head_dim v_dim".split()),
-        ("causal", c_int32),
-        ("bottom_right", c_int32),
-        ("window_left", c_int64),
-        ("window_right", c_int64),
-        ("scale", c_double),
-        ("softcap", c_double),
-        ("dropout", c_double),
-        ("dropout_seed", c_uint64),
-        ("dropout_offset", c_uint64),
-        ("backward_follows", c_int32),
-        *((name, POINTER(Tensor)) for name in TENSOR_FIELDS),
-        ("nested", c_int32),
-        ("grad_mode", c_int32),
-        ("frozen", c_uint32),
-        ("series", c_uint64),
-    )
+    _fields_ = tuple((name, _TYPES[kind]) for _, name, kind in CALL_FIELDS)
 
 
 class Info(ctypes.Structure):

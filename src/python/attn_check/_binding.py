@@ -10,22 +10,18 @@ from . import _abi
 from ._abi import Feature, Needs
 from ._library import InputError
 from ._parameters import leading_tensors, meaning_of, packed_axis, parameters_of, takes_any_keyword
-from ._shapes import SQUEEZED, Layouts
+from ._shapes import Layouts
+from ._tables import CALL_FIELDS, FUNCTIONS, INPUTS, OPTIONS, PARAMETERS
 from ._target import Target, literal_of
 
+_BITS = {rule.tensor or name: Feature(rule.feature) for name, rule in OPTIONS.items()}
+_BITS |= {name: _BITS[name] | _BITS[gradient] for name, gradient in PARAMETERS.items()}
 # Each set of parameters, if all are there, declares the features beside it.
-_DECLARATIONS = {
-    "causal": Feature.CAUSAL,
-    "scale": Feature.SCALE,
-    "window": Feature.WINDOW,
+_DECLARATIONS = _BITS | {
     "window_left window_right": Feature.WINDOW,
-    "softcap": Feature.SOFTCAP,
-    "bias": Feature.BIAS,
-    "attn_mask": Feature.BIAS | Feature.BOOL_MASK,
+    "attn_mask": _BITS["bias"] | Feature.BOOL_MASK,
     "mask": Feature.BOOL_MASK,
-    "dropout_p": Feature.DROPOUT,
-    "sinks": Feature.SINKS,
-    "alibi_slopes": Feature.ALIBI,
+    "block_mask": _BITS["mask_mod"],
     "cu_seqlens": Feature.VARLEN,
     "cu_seqlens_q cu_seqlens_k": Feature.VARLEN,
     "seqused_k": Feature.SEQUSED,
@@ -33,7 +29,9 @@ _DECLARATIONS = {
     "out lse": Feature.WRITES_LSE,
 }
 _TENSORS = ("q", "k", "v", "qkv", "kv")
-INPUTS = ("q", "k", "v", "bias", *SQUEEZED)
+_FLEX = "__import__('torch.nn.attention.flex_attention', fromlist=['_'])"
+# For a function that must be given one.
+_NO_CHANGE = {"mask_mod": "lambda b, h, q, k: q >= 0", "score_mod": "lambda score, b, h, q, k: score"}
 _WAYS_OF_CALLING = Feature.INTERLEAVED | Feature.GRAD_MODES | Feature.SAME_OBJECTS
 
 
@@ -42,6 +40,7 @@ class Guess(enum.Flag):
 
     LSE_FLAG = enum.auto()  # Its flag for the LSE can be set.
     NONE_FOR_A_SIDE = enum.auto()  # Where the whole window defaults to None, so does one open side.
+    SHARED_BIAS = enum.auto()  # A bias that is shared and learned may have a batch or head axis of size 1.
 
 
 @dataclass
@@ -54,6 +53,14 @@ class _Argument:
 
     def defaults_to_open_sides(self) -> bool:
         return isinstance(self.default, tuple | list) and list(self.default) == [None, None]
+
+
+def _is_ambiguous(meaning: str, default: object) -> bool:
+    """Libraries count a window's one width in different ways, and a size that is preset may be a tile's."""
+    if meaning == "window":
+        return isinstance(default, int)
+    is_count = any(name == meaning and kind in ("int64", "optional") for _, name, kind in CALL_FIELDS)
+    return is_count and meaning in OPTIONS and isinstance(default, int) and default > 0
 
 
 def _from_words(words: list[str], constants: dict[str, str]) -> list[_Argument]:
@@ -97,7 +104,7 @@ def _from_signature(
         meaning = meaning_of(name)
         if name in constants:
             argument.constant = constants.pop(name)
-        elif meaning and not (meaning == "window" and isinstance(default, int)):  # One number is ambiguous.
+        elif meaning and not _is_ambiguous(meaning, default):
             argument.meaning = meaning
         elif name == "return_aux" and "return_lse" not in constants and (request := _lse_request(target)):
             argument.meaning, argument.constant = "return_lse", request
@@ -181,7 +188,8 @@ class Binding:
         The source names them as they are in the call, with their four axes.
         """
         layouts, views = self.layouts(call), {}
-        for name in (self._value(argument, call)[0] for argument in self._arguments if argument.meaning):
+        for text in (self._value(argument, call)[0] for argument in self._arguments if argument.meaning):
+            name = text.partition("[")[0]
             if name in ("qkv", "kv"):
                 parts = ", ".join(part + layouts.step(part) for part in name)
                 views[name] = (tuple(name), f"torch.stack([{parts}], {packed_axis(layouts.of_tensor(name))})")
@@ -211,6 +219,8 @@ class Binding:
             argument.meaning == "window" and argument.default is None for argument in self._arguments
         ):
             used |= Guess.NONE_FOR_A_SIDE
+        if call.dbias and call.dbias.contents.size[:2] != call.bias.contents.size[:2]:
+            used |= Guess.SHARED_BIAS
         return used & self.guesses
 
     def unvouched_types(self, call: _abi.Call) -> set[str]:
@@ -239,9 +249,17 @@ class Binding:
             is_boolean = bool(call.bias) and _abi.DTYPES[call.bias.contents.dtype] == "bool"
             takers = ("mask", "attn_mask", "bias") if is_boolean else ("bias", "attn_mask", "mask")
             takes_it = call.bias and meaning == next(name for name in takers if name in self.meanings)
+            if takes_it and Guess.SHARED_BIAS in self.guesses_in(call):
+                return "bias[:{}, :{}]".format(*call.dbias.contents.size), False
             return ("bias", False) if takes_it else ("None", True)
+        if meaning == "block_mask" and call.mask_mod:
+            sizes = f"{call.batch}, {call.heads}, {call.q_len}, {call.kv_len}"
+            return f"{_FLEX}.create_block_mask(mask_mod, {sizes}, {('cpu', 'cuda')[call.device]!r})", False
+        if meaning in (*FUNCTIONS, "block_mask"):
+            absent = _NO_CHANGE.get(meaning, "None") if argument.default is Parameter.empty else "None"
+            return (meaning, False) if getattr(call, meaning, None) else (absent, True)
         field = "cu_seqlens_q" if meaning == "cu_seqlens" else meaning
-        if field in SQUEEZED:
+        if field in INPUTS:
             return (field, False) if getattr(call, field) else ("None", True)
 
         left, right = window = self._window(call)
@@ -249,18 +267,20 @@ class Binding:
             argument.defaults_to_open_sides() or Guess.NONE_FOR_A_SIDE in self.guesses_in(call)
         ):
             return repr(tuple(None if side < 0 else side for side in window)), window == (-1, -1)
+        if meaning == "diagonal":
+            aligned = call.kv_len - call.q_len if call.align else 0
+            absent = repr(aligned if argument.default is Parameter.empty else argument.default)
+            return (repr(call.diagonal[0]), False) if call.diagonal else (absent, True)
         value, off = {
             "causal": (bool(call.causal), False),
             "scale": (call.scale, 1 / math.sqrt(call.head_dim)),
             "window": (window, (-1, -1)),
             "window_left": (left, -1),
             "window_right": (right, -1),
-            "softcap": (call.softcap, 0.0),
-            "dropout_p": (call.dropout, 0.0),
             "enable_gqa": (call.heads != call.kv_heads, False),
             "max_seqlen": (call.q_len, None if call.cu_seqlens_q else call.q_len),
             "max_seqlen_q": (call.q_len, None if call.cu_seqlens_q else call.q_len),
             "max_seqlen_k": (call.kv_len, None if call.cu_seqlens_q else call.kv_len),
-        }[meaning]
+        }.get(meaning) or (getattr(call, meaning), 0)
         # None may stand for "decide for me", so causality is always stated.
         return repr(value), value == off and not (meaning == "causal" and argument.default is None)

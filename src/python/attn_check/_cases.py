@@ -6,10 +6,8 @@ import json
 import os
 from typing import TYPE_CHECKING, Any
 
-from . import _abi
 from ._library import InputError, ask, library
-from ._shapes import Layouts
-from ._values import INDEX_TABLES, Layout, Options, checked_layout, request_for
+from ._values import Layout, Options, checked_layout, request_for
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -39,6 +37,8 @@ def load_case(
     Tensors come in `layout` order, which also tells how to read a file that does not record its own. They
     have the strides, offsets and shared storages with which they were saved.
     """
+    from ._shapes import Layouts
+
     request = json.dumps({"layout": checked_layout(layout), "precision": None}).encode()
     try:
         answer = json.loads(ask("attn_check_load", request, os.fsencode(path)))
@@ -53,12 +53,13 @@ def load_case(
     layouts = Layouts.of(layout, packed, bool(problem["cu_seqlens_k"]), problem["page_size"] > 0)
     case = {name: eval(name + layouts.step(name), {name: tensor}) for name, tensor in tensors.items()}
     case |= _index_tables(problem, device)
-    return case | {"layout": layout} | _options(problem, answer["align_stated"], tensors["q"])
+    return case | {"layout": layout} | _options(answer["options"], problem, tensors["q"])
 
 
 def _copies(described: dict[str, Any], device: str | torch.device) -> dict[str, Tensor]:
     import torch
 
+    from . import _abi
     from ._tensors import DTYPES, borrow, elements_spanned
 
     def storage_of(name: str) -> object:
@@ -86,6 +87,8 @@ def _copies(described: dict[str, Any], device: str | torch.device) -> dict[str, 
 def _index_tables(problem: dict[str, Any], device: str | torch.device) -> dict[str, Tensor]:
     import torch
 
+    from ._tables import INDEX_TABLES
+
     present = [name for name in INDEX_TABLES if problem[name]]
     tables = {name: torch.tensor(problem[name], dtype=torch.int32, device=device) for name in present}
     if "block_table" in tables:
@@ -93,20 +96,14 @@ def _index_tables(problem: dict[str, Any], device: str | torch.device) -> dict[s
     return tables
 
 
-def _options(problem: dict[str, Any], align_stated: bool, q: Tensor) -> dict[str, Any]:
-    """Causality, and whatever else is not off."""
-    window = (problem["window_left"], problem["window_right"])
-    widened = q.itemsize > 2 and problem["dtype"] != "fp32"
-    options = {
-        "causal": problem["causal"],
-        "align": problem["align"] if align_stated else None,
-        "scale": problem.get("scale"),
-        "window": window if window != (-1, -1) else None,
-        "softcap": problem["softcap"] or None,
-        "dropout_p": problem["dropout"] or None,
-        "lse_base": 2 if problem["lse_base_2"] else None,
-        "kv_head_order": "modulo" if problem["kv_head_modulo"] else None,
-        "mask_inverted": problem["mask_inverted"] or None,
-        "precision": problem["dtype"] if widened else None,
-    }
-    return {name: value for name, value in options.items() if value is not None}
+def _options(given: dict[str, Any], problem: dict[str, Any], q: Tensor) -> dict[str, Any]:
+    from ._functions import function_from
+
+    options: dict[str, Any] = {}
+    for name, value in given.items():
+        keyword = "dropout_p" if name == "dropout" else name
+        options[keyword] = tuple(value) if isinstance(value, list) else value
+        if isinstance(value, dict):
+            options[keyword] = function_from(value, q.device)
+    is_widened = q.itemsize > 2 and problem["dtype"] != "fp32"
+    return options | ({"precision": problem["dtype"]} if is_widened else {})

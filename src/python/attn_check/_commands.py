@@ -1,7 +1,8 @@
 """The commands as functions. Each starts the program, so that a faulting kernel cannot harm the caller.
 
 A keyword is the flag of the same name: `kv_heads=2` is `--kv-heads 2`, `causal=False` is `--no-causal`, a
-sequence is joined with commas, and a mapping repeats its flag with each `NAME=VALUE`.
+sequence is joined with commas, and a mapping repeats its flag with each `NAME=VALUE`. `mask_mod` and
+`score_mod` also take the function itself.
 """
 
 import inspect
@@ -18,7 +19,7 @@ from ._report import Report
 
 File = str | os.PathLike[str]
 Kernel = File | Callable[..., object]
-Flag = bool | int | float | File | Sequence[int | float | str] | Mapping[str, object] | None
+Flag = bool | int | float | Kernel | Sequence[int | float | str] | Mapping[str, object] | None
 
 
 def check(*files: File, kernel: Kernel | None = None, **flags: Flag) -> Report:
@@ -103,6 +104,14 @@ def _flags(flags: Mapping[str, Flag]) -> Iterator[str]:
             yield f"--{name}={os.fspath(value) if isinstance(value, os.PathLike) else value}"
 
 
+def _traced(name: str, function: Callable[..., object], folder: str) -> Path:
+    from ._tracing import trace
+
+    path = Path(folder, f"{name}.json")
+    path.write_text(trace(name, function))
+    return path
+
+
 def _run(words: Sequence[File], stdout: int | None) -> tuple[int, str]:
     """The exit code and what went to stderr, which is also passed on as it comes."""
     environment = {"ATTN_CHECK_PYTHON": sys.executable, **os.environ}
@@ -137,6 +146,7 @@ def _report(
     """`words` are the files or the program, and `more` holds flags that are already spelled out."""
     with tempfile.TemporaryDirectory(prefix="attn-check-") as folder:
         path, copy = Path(folder, "report.json"), flags.pop("json", None)
+        flags = {name: _traced(name, x, folder) if callable(x) else x for name, x in flags.items()}
         line = [command, f"--json={path}", *_flags(flags), *more, *(["--", *words] if words else [])]
         # A program's own output is the user's to see.
         code, log = _run(line, None if command in ("capture", "sanitize") else subprocess.DEVNULL)

@@ -1,6 +1,7 @@
 """The process from which workers for PyTorch and Python kernels are forked. The supervisor runs it by path.
 
 It imports torch once and never touches CUDA, so that a worker lost to a fault is replaced in a moment.
+Given an option and a function's name, it traces that function instead.
 """
 
 import os
@@ -19,9 +20,9 @@ def main() -> int:
     sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules[spec.name])
 
-    from attn_check._hosting import serve
+    from attn_check._hosting import serve, serve_trace
 
-    return serve()
+    return serve_trace(*sys.argv[1:]) if sys.argv[1:] else serve()
 
 
 if __name__ == "__main__":

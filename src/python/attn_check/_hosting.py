@@ -151,3 +151,23 @@ def serve() -> int:
     host = _Host()
     hooks = _abi.HostHooks(_abi.Fork(host.fork), _abi.Load(host.load))
     return int(library().attn_check_host(ctypes.byref(hooks)))
+
+
+def serve_trace(option: str, name: str) -> int:
+    """Answers on descriptor 3, with the expression or the reason why there is none."""
+    with os.fdopen(3, "w", errors="replace") as answer:
+        try:
+            import torch
+        except ImportError as error:
+            answer.write(f"{sys.executable} cannot import torch ({error}); choose another with --python")
+            return 3
+        from ._target import load_target
+        from ._tracing import trace
+
+        try:
+            target = load_target(name, {}, torch.device("cpu"))
+            answer.write(trace(option, target.function, target.name))
+        except InputError as error:
+            answer.write(str(error))
+            return 2
+    return 0

@@ -13,8 +13,8 @@ from ._binding import Binding
 from ._compiling import CompileWatch
 from ._library import Inconclusive, InputError
 from ._passes import Passes
+from ._tables import FORMATS
 from ._target import constants_of, load_target
-from ._tensors import DTYPES
 
 _VARLEN = "py:torch.nn.attention.varlen:varlen_attn"
 
@@ -67,12 +67,13 @@ class PythonKernel:
         )
 
     def _describe(self, info: _abi.Info) -> None:
-        dtypes = [torch.float32, torch.float16, torch.bfloat16] + [
-            torch.float8_e4m3fn
-        ] * self._binding.takes_fp8
         info.summary = self._summary
         info.devices = 1 << _abi.CPU | 1 << _abi.CUDA
-        info.dtypes = sum(1 << DTYPES.index(dtype) for dtype in dtypes)
+        info.dtypes = sum(
+            1 << i
+            for i, row in enumerate(FORMATS)
+            if row["is_operand"] and (self._binding.takes_fp8 or not row["is_scaled"])
+        )
         info.features = self._binding.features
         info.needs = self._binding.needs
 
@@ -100,6 +101,7 @@ class PythonKernel:
     def _run(self, work: Callable[[_abi.Call], int], call: _abi.Call, may_guard: bool = True) -> int:
         guarded = may_guard and bool(call.host.contents.wants_allocations)
         try:
+            self._passes.functions.prepare(call)  # They outlive the call, so their memory is not guarded.
             with self._surroundings(call, guarded):
                 return work(call)
         except BaseException as error:

@@ -7,42 +7,22 @@ from typing import Any
 
 import torch
 
-_SPELLINGS = {
-    "causal": "is_causal",
-    "scale": "softmax_scale sm_scale",
-    "window": "window_size",
-    "window_left": "window_size_left",
-    "window_right": "window_size_right",
-    "softcap": "soft_cap logits_soft_cap",
-    "bias": "attn_bias",
-    "attn_mask": "",
-    "mask": "",
-    "dropout_p": "dropout",
-    "enable_gqa": "",
-    "sinks": "sink s_aux",
-    "alibi_slopes": "",
-    "cu_seqlens": "",
-    "cu_seqlens_q": "cu_seq_q cum_seq_q",
-    "cu_seqlens_k": "cu_seqlens_kv cu_seq_k cum_seq_k",
-    "max_seqlen": "",
-    "max_seqlen_q": "max_q",
-    "max_seqlen_k": "max_seqlen_kv max_k",
-    "seqused_k": "cache_seqlens",
-    "block_table": "page_table block_tables",
-    "q_descale": "descale_q",
-    "k_descale": "descale_k",
-    "v_descale": "descale_v",
-    "out": "o output",
-    "lse": "softmax_lse",
-    "return_lse": "return_softmax_lse return_attn_probs return_logsumexp return_attn_lse need_lse with_lse "
-    "output_lse compute_lse compute_log_sumexp",
-}
-_MEANINGS = {name: meaning for meaning, others in _SPELLINGS.items() for name in (meaning, *others.split())}
+from ._tables import INPUTS, NAMES, OPTIONS
+
+# The library knows these as one tensor. In a signature, the name says which kinds of it are taken.
+_KINDS_OF_BIAS = {"bias": "bias", "attn_bias": "bias", "attn_mask": "attn_mask", "mask": "mask"}
+_MEANINGS = {
+    *(name for name, rule in OPTIONS.items() if rule.feature),
+    *INPUTS,
+    *"window_left window_right block_mask enable_gqa out lse return_lse".split(),
+    *"cu_seqlens max_seqlen max_seqlen_q max_seqlen_k".split(),
+} - {"q", "k", "v", "bias"}
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
 
 def meaning_of(name: str) -> str | None:
-    return _MEANINGS.get(name.lower())
+    meaning = NAMES.get(name.lower())
+    return meaning if meaning in _MEANINGS else _KINDS_OF_BIAS.get(name.lower())
 
 
 def leading_tensors(names: list[str]) -> list[str]:

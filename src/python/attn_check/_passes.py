@@ -12,11 +12,13 @@ import torch
 from . import _abi
 from ._binding import Binding, Guess
 from ._errors import CALL_SITE, Circumstances, Outcome, outcome_of
+from ._functions import PassedFunctions
 from ._loans import Loans
 from ._lse import lse_among
 from ._parameters import packed_axis
 from ._results import History, Item, checked_out, items_of, out_among
 from ._source import seed_of, source_of
+from ._tables import OUTPUTS, PARAMETERS
 from ._tensors import to_bhsd, view_of
 
 _GRAD_MODES = (contextlib.nullcontext, torch.no_grad, torch.inference_mode)
@@ -41,6 +43,7 @@ class _Graph:
 
     results: dict[int, torch.Tensor]  # With four axes each.
     leaves: dict[str, torch.Tensor]  # As the function got them: Q, K and V, apart or packed.
+    parameters: dict[str, torch.Tensor]  # Other inputs whose gradients are wanted, with four axes each.
 
 
 def _wanted(call: _abi.Call) -> list[str]:
@@ -50,10 +53,17 @@ def _wanted(call: _abi.Call) -> list[str]:
     ]
 
 
+def _learned(call: _abi.Call) -> list[str]:
+    return [
+        name for name, gradient in PARAMETERS.items() if call.backward_follows and getattr(call, gradient)
+    ]
+
+
 class Passes:
     def __init__(self, binding: Binding, device: torch.device) -> None:
         self._binding = binding
         self._device = device
+        self.functions = PassedFunctions(device)
         self._history = History()
         self._loans = Loans(self._device)
         self._graphs: dict[bool, _Graph] = {}  # Of a call, and of one that is nested in it.
@@ -94,10 +104,13 @@ class Passes:
             torch.cuda.default_generators[self._device.index].manual_seed(seed_of(call))
 
     def _arguments(self, call: _abi.Call, fields: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        """The tensors as the function gets them. Each is a leaf, so that it can serve many calls."""
+        """The tensors as the function gets them. Q, K and V are leaves, so that they can serve many calls."""
         self._loans.begin_call(call)
         arguments = {}
         for name, (parts, source) in self._binding.views(call).items():
+            if name in _learned(call):
+                arguments[name] = eval(_compiled(source), {name: fields[name].requires_grad_()})
+                continue
             tensor = eval(_compiled(source), {"torch": torch}, fields).detach()
             # A result that the function fills becomes a part of this call's graph.
             if call.series and not (name in ("out", "lse") and call.backward_follows):
@@ -120,14 +133,15 @@ class Passes:
             "module": target.module,
             "function": target.function,
             "defaults": binding.defaults,
+            **self.functions.by_name,
         }
         try:
             with _GRAD_MODES[call.grad_mode]():
                 result = eval(_compiled(binding.expression(call)), names, arguments)
         except Exception as error:
             doubted = binding.guesses_in(call) & ~self._proven
-            if Guess.NONE_FOR_A_SIDE in doubted:
-                doubted = Guess.NONE_FOR_A_SIDE
+            if form := doubted & (Guess.NONE_FOR_A_SIDE | Guess.SHARED_BIAS):
+                doubted = form
             elif not doubted or self.classify(error, call)[0] != _abi.REFUSED:
                 raise
             binding.guesses &= ~doubted
@@ -136,7 +150,7 @@ class Passes:
             except Exception:
                 binding.guesses |= doubted
             raise
-        self._proven |= binding.guesses_in(call)
+        self._proven |= binding.guesses_in(call) & ~Guess.SHARED_BIAS
         return result
 
     def forward(self, call: _abi.Call) -> int:
@@ -170,7 +184,9 @@ class Passes:
             leaves = {
                 name: x for name, x in arguments.items() if set(name) <= set(_GRADIENTS) and x.requires_grad
             }
-            self._graphs[bool(call.nested)] = _Graph(results, leaves)
+            self._graphs[bool(call.nested)] = _Graph(
+                results, leaves, {name: fields[name] for name in _learned(call)}
+            )
         return _abi.OK_REUSED if reused else _abi.OK
 
     def _take_lse(
@@ -205,11 +221,16 @@ class Passes:
         found: dict[str, torch.Tensor] = {}
         if graph is not None:
             dout = self._loans.lend(call.dout.contents)
+            leaves = graph.leaves | graph.parameters
             gradients = torch.autograd.grad(
-                graph.results[_abi.OUT], list(graph.leaves.values()), dout, allow_unused=True
+                graph.results[_abi.OUT], list(leaves.values()), dout, allow_unused=True
             )
-            for name, gradient in zip(graph.leaves, gradients, strict=True):
-                if gradient is not None:
+            for name, gradient in zip(leaves, gradients, strict=True):
+                if name in PARAMETERS:
+                    size = getattr(call, PARAMETERS[name]).contents.size[:]
+                    summed = None if gradient is None else gradient.float().sum_to_size(size)
+                    self._deliver(call, OUTPUTS.index(PARAMETERS[name]), summed)
+                elif gradient is not None:
                     layout = self._binding.layouts(call).of_tensor(name)
                     parts = gradient.unbind(packed_axis(layout)) if len(name) > 1 else (gradient,)
                     found |= {part: to_bhsd(x, layout) for part, x in zip(name, parts, strict=True)}

@@ -5,16 +5,15 @@ Each step is Python source, to be put after a tensor's name, since standalone sc
 
 from dataclasses import dataclass
 
-SQUEEZED = {
-    "alibi_slopes": "[:, :, 0, 0]",
-    "sinks": "[0, :, 0, 0]",
-    "cu_seqlens_q": "[0, 0, 0]",
-    "cu_seqlens_k": "[0, 0, 0]",
-    "seqused_k": "[0, 0, 0]",
-    "block_table": "[:, 0, 0]",
-    "q_descale": "[:, :, 0, 0]",
-    "k_descale": "[:, :, 0, 0]",
-    "v_descale": "[:, :, 0, 0]",
+from ._tables import TENSORS
+
+_BY_AXES = {
+    "pairs": "",
+    "per_entry_and_head": "[:, :, 0, 0]",
+    "per_head": "[0, :, 0, 0]",
+    "per_entry_and_kv_head": "[:, :, 0, 0]",
+    "list": "[0, 0, 0]",
+    "per_entry_and_page": "[:, 0, 0]",
 }
 _TO_LAYOUT = {"bhsd": "", "bshd": ".transpose(1, 2)", "thd": ".squeeze(0).transpose(0, 1)"}
 FROM_LAYOUT = {"bhsd": "", "bshd": ".transpose(1, 2)", "thd": ".transpose(0, 1).unsqueeze(0)"}
@@ -38,4 +37,4 @@ class Layouts:
     def step(self, name: str) -> str:
         if name == "lse":
             return "[0, :, :, 0]" if self.queries == "thd" else "[..., 0]"
-        return "" if name == "bias" else SQUEEZED.get(name, _TO_LAYOUT[self.of_tensor(name)])
+        return _BY_AXES.get(TENSORS[name].axes, _TO_LAYOUT[self.of_tensor(name)])

@@ -5,8 +5,9 @@ import textwrap
 import torch
 
 from . import _abi
-from ._binding import INPUTS, Binding
+from ._binding import Binding
 from ._shapes import FROM_LAYOUT
+from ._tables import FUNCTIONS, INPUTS
 
 
 def seed_of(call: _abi.Call) -> int:
@@ -49,6 +50,6 @@ def source_of(binding: Binding, call: _abi.Call, out_path: str | None, lse_sourc
             lines.append(f"out = result{out_path}")
     out = "out" if binding.fills_out else f"out{FROM_LAYOUT[layout]}"
     lines.append(f"return {out}, {lse_source}" if lse_source else f"return {out}")
-    parameters = ", ".join(field for field in INPUTS if getattr(call, field))
+    parameters = ", ".join(field for field in (*INPUTS, *FUNCTIONS) if getattr(call, field))
     body = textwrap.indent("\n".join(lines), "    ")
     return "\n".join(binding.target.setup) + f"\n\n\ndef attention({parameters}):\n{body}\n"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 from ._library import InputError
@@ -24,10 +24,14 @@ class Options(TypedDict, total=False):
     precision: str | torch.dtype | None
     causal: bool | None
     align: Literal["top-left", "bottom-right"] | None
+    diagonal: int | None
     scale: float | None
     window: tuple[int, int] | None
     softcap: float | None
+    mask_mod: Callable[..., Tensor] | None
+    score_mod: Callable[..., Tensor] | None
     dropout_p: float | None
+    dropout_keep: Tensor | None
     kv_head_order: Literal["grouped", "modulo"] | None
     bias: Tensor | None
     mask_inverted: bool | None
@@ -46,14 +50,8 @@ class Options(TypedDict, total=False):
     dq: Tensor | None
     dk: Tensor | None
     dv: Tensor | None
-
-
-INDEX_TABLES = ("cu_seqlens_q", "cu_seqlens_k", "seqused_k", "block_table")
-_TENSORS = (
-    *("q", "k", "v", "out", "lse", "dout", "dq", "dk", "dv"),
-    *("bias", "alibi_slopes", "sinks", "q_descale", "k_descale", "v_descale"),
-    *INDEX_TABLES,
-)
+    dbias: Tensor | None
+    dsinks: Tensor | None
 
 
 def checked_layout(layout: object) -> object:
@@ -92,16 +90,22 @@ def request_for(source: str, given: Mapping[str, Any], strict: bool = False) -> 
     """Inside the block the tensors stay alive, and their GPU is the current one."""
     import torch
 
-    for name in given.keys() - {*_TENSORS, *Options.__annotations__}:
+    from ._tables import FUNCTIONS, INDEX_TABLES, TENSORS
+    from ._tracing import trace
+
+    for name in given.keys() - {*TENSORS, *Options.__annotations__}:
         raise TypeError(f"{source}() got an unexpected keyword argument {name!r}")
     values = {name: value for name, value in given.items() if value is not None}
-    tensors = {name: _tensor_of(name, values.pop(name)) for name in _TENSORS if name in values}
+    tensors = {name: _tensor_of(name, values.pop(name)) for name in TENSORS if name in values}
     if not tensors.keys() >= set("qkv"):
         raise InputError(f"{source} needs q, k and v, but got None")
     device = tensors["q"].device
     layout = checked_layout(values.pop("layout", "thd" if "cu_seqlens_q" in tensors else "bhsd"))
     precision = values.pop("precision", None)
-    values = {name: _plain(name, value) for name, value in values.items()}
+    values = {
+        name: trace(name, value) if name in FUNCTIONS else _plain(name, value)
+        for name, value in values.items()
+    }
 
     storages: dict[int, int] = {}
     for name, tensor in tensors.items():

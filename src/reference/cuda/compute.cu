@@ -76,7 +76,39 @@ __global__ void __launch_bounds__(kThreads)
                                               static_cast<int>(met.end),
                                               static_cast<int>(query.head),
                                               static_cast<int>(query.row),
-                                              {.rel = base_rel(call, unit, query)}};
+                                              {.rel = base_rel(call)}};
+}
+
+/// Fills Plan::seen. The grid is the tiles of queries, then those of keys.
+__global__ void __launch_bounds__(kThreads)
+    mask_kernel(const __grid_constant__ Call call, const __grid_constant__ Plan plan) {
+  __shared__ alignas(Task) std::byte memory[sizeof(Task)];
+  Task& task = reinterpret_cast<Task&>(memory);
+  const bool keys = blockIdx.x >= plan.total.tile[0];
+  const int64_t tile = blockIdx.x - (keys ? plan.total.tile[0] : 0);
+  if (threadIdx.x == 0) task = find_task(call, plan, keys, tile);
+  __syncthreads();  // All need the task.
+  const Unit& unit = task.unit;
+  const Range met = unit.met_by(call, keys, task.owners);
+  const Seat seat;
+  for (int64_t word = met.begin / (32 * kTile) + seat.warp; word * 32 * kTile < met.end; word += kWarps) {
+    const int64_t first = (word * 32 + seat.lane) * kTile;
+    const Range others{greater(first, met.begin), lesser(first + kTile, met.end)};
+    Seen seen = Seen::none;
+    if (others.size() > 0) {
+      seen = seen_in(call.visible, unit.surroundings(call),
+                     keys ? unit.block(call, others, task.owners) : unit.block(call, task.owners, others));
+    }
+    const uint2 bits{__ballot_sync(~0U, seen != Seen::none), __ballot_sync(~0U, seen == Seen::all)};
+    if (seat.lane == 0) plan.seen[keys][tile * plan.seen_pitch[keys] + word] = bits;
+  }
+}
+
+__global__ void __launch_bounds__(kThreads)
+    totals_kernel(const __grid_constant__ Call call, const __grid_constant__ Plan /*plan*/) {
+  const int64_t i = int64_t{blockIdx.x} * kThreads + threadIdx.x;
+  if (i < call.addend_gradient.count) finish_total(call.addend_gradient, i);
+  if (i < call.sink_gradient.count) finish_total(call.sink_gradient, i);
 }
 
 __device__ double sum_over_warp(double value) {
@@ -94,7 +126,7 @@ __device__ void finish_row(const Call& call, const Plan& plan, const Task& task,
   };
   RowSums total = sink_sums(call, query);
   for (int split = 0; split < plan.splits; ++split) total.add(partial(split).sums);
-  const FinishedRow finished(call, task.unit, query, total);
+  const FinishedRow finished(call, task.unit, total);
   const int64_t row = task.unit.result_row(call, false, number);
   const std::byte* dout_row = plan.rows[0][kPartner][index].data;
   const TensorView& dout = call.inputs[Role::dout];
@@ -133,7 +165,7 @@ __device__ void finish_row(const Call& call, const Plan& plan, const Task& task,
   }
   if (lane != 0) return;
   finished.store_lse(row);
-  if (call.backward) plan.queries[index].state = finished.state(delta);
+  if (call.backward) add_sink_term(call, query, plan.queries[index].state = finished.state(delta));
 }
 
 /// The grid is (tiles of queries, parts of a tile).
@@ -185,7 +217,7 @@ int choose_splits(const Call& call, int64_t tiles, int blocks_wanted) {
       std::clamp<int64_t>(std::min(blocks_wanted / blocks, longest / kLeastKeys), 1, kMostSplits));
 }
 
-/// Where P underflows early, as in fp16 and e4m3, the error of a key depends on its row's largest score and
+/// Where P underflows early, as in fp16 and fp8, the error of a key depends on its row's largest score and
 /// sum.
 bool needs_normalisers(const Call& call) { return call.model.probability_underflow > 0x1p-100; }
 
@@ -205,6 +237,13 @@ Buffer allocate_tables(Device& device, const Call& call, Plan& plan) {
       take(plan.rows[i / 2][i % 2], plan.total.row[i / 2]);
     take(plan.queries, plan.total.row[0]);
     take(plan.partial_rows, partial_rows);
+    for (int keys = 0; call.visible.count > 0 && keys <= (call.backward ? 1 : 0); ++keys) {
+      int64_t longest = 0;
+      for (const Sequence& s : std::span(call.sequences, call.batch))
+        longest = std::max(longest, keys ? s.q_len * call.group : s.kv_len);
+      plan.seen_pitch[keys] = static_cast<int>(ceil_div(longest, 32 * kTile));
+      take(plan.seen[keys], plan.total.tile[keys] * plan.seen_pitch[keys]);
+    }
     if (needs_normalisers(call)) take(plan.normalisers, partial_rows);
     if (plan.splits > 1) {
       take(plan.partial.value, partial_rows * call.v_dim);
@@ -227,6 +266,9 @@ Buffer upload_tables(Device& device, Call& call, Plan& plan, cudaStream_t stream
     bytes.insert(bytes.end(), more.begin(), more.end());
     return bytes.size() - more.size();
   };
+  const size_t visible = append(call.visible.steps, call.visible.count);  // Steps need the widest alignment.
+  const size_t score = append(call.score.steps, call.score.count);
+  const size_t tables = append(call.tables.data(), std::ssize(call.tables));
   const size_t starts = append(plan.starts, call.batch + 1);
   const size_t sequences = append(call.sequences, call.batch);
   const size_t block_table =
@@ -234,6 +276,9 @@ Buffer upload_tables(Device& device, Call& call, Plan& plan, cudaStream_t stream
   Buffer memory = device.allocate(std::ssize(bytes));
   gpu::require(cudaMemcpyAsync(memory.get(), bytes.data(), bytes.size(), cudaMemcpyHostToDevice, stream),
                kDoing);
+  call.visible.steps = reinterpret_cast<const Step*>(memory.get() + visible);
+  call.score.steps = reinterpret_cast<const Step*>(memory.get() + score);
+  call.tables = {reinterpret_cast<const double*>(memory.get() + tables), call.tables.size()};
   plan.starts = reinterpret_cast<const Start*>(memory.get() + starts);
   call.sequences = reinterpret_cast<const Sequence*>(memory.get() + sequences);
   call.block_table = reinterpret_cast<const int32_t*>(memory.get() + block_table);
@@ -245,11 +290,15 @@ void run_kernels(const Call& call, const Plan& plan, int processors, cudaStream_
   const int64_t query_tiles = plan.total.tile[0];
   const int64_t key_tiles = needs_key_tables(call, plan) ? plan.total.tile[1] : 0;
   launch(describe_kernel, dim3(query_tiles + key_tiles), 0, call, plan, stream);
+  if (call.visible.count > 0)
+    launch(mask_kernel, dim3(query_tiles + (call.backward ? key_tiles : 0)), 0, call, plan, stream);
   if (plan.normalisers != nullptr) Sweeps<kVariant>::find_normalisers(call, plan, stream);
   (plan.few_queries ? sum_out_of_few_queries : Sweeps<kVariant>::sum_out)(call, plan, stream);
   const int parts = query_tiles < 16 * processors ? kTile / kWarps : 1;
   launch(finish_kernel, dim3(query_tiles, parts), 0, call, plan, stream);
   if (call.backward) Sweeps<kVariant>::find_gradients(call, plan, stream);
+  const int64_t totals = std::max(call.addend_gradient.count, call.sink_gradient.count);
+  launch(totals_kernel, dim3(ceil_div(totals, kThreads)), 0, call, plan, stream);
 }
 
 }  // namespace
@@ -287,16 +336,19 @@ void compute_on_cuda(Device& device, Call call) {
                kDoing);
   const std::vector<Start> starts = count_tiles(call);
   Plan plan{.starts = starts.data(), .total = starts.back(), .partial = call.out};
-  bool lean = call.plain && call.head_dim <= kChunk && call.v_dim <= kChunk;
+  bool lean = !call.inputs[Role::dropout_keep] && !call.addend_gradient && call.head_dim <= kChunk &&
+              call.v_dim <= kChunk;
   for (int i = 0; i < 4; ++i)
     lean &= plan.packed[i / 2][i % 2] = is_packed(call.inputs[role_of(i / 2, i % 2)]);
-  plan.few_queries =
-      lean && std::ranges::all_of(std::span(call.sequences, call.batch),
-                                  [&](const Sequence& s) { return s.q_len * call.group <= kFewQueries; });
+  plan.few_queries = lean && call.plain &&
+                     std::ranges::all_of(std::span(call.sequences, call.batch), [&](const Sequence& s) {
+                       return s.q_len * call.group <= kFewQueries;
+                     });
   plan.splits = choose_splits(call, plan.total.tile[0], (plan.few_queries ? 16 : 4) * processors);
   const Buffer memory = allocate_tables(device, call, plan);
   const auto stream = static_cast<cudaStream_t>(device.stream());
   const Buffer uploaded = upload_tables(device, call, plan, stream);
+  if (lean && !call.plain) return run_kernels<Variant::scored>(call, plan, processors, stream);
   if (lean && std::max(call.head_dim, call.v_dim) <= kChunk / 2)
     return run_kernels<Variant::narrow>(call, plan, processors, stream);
   (lean ? run_kernels<Variant::lean> : run_kernels<Variant::general>)(call, plan, processors, stream);

@@ -20,7 +20,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     normaliser_kernel(const __grid_constant__ Call call, const __grid_constant__ Plan plan) {
   Shared<false>& shared = shared_memory<false>();
   RowSums sums[2];
-  Scorer<kVariant, Pass::out, false> walk(call, plan, shared, blockIdx.y, plan.splits, 0);
+  Scorer<kVariant, Target::out, false> walk(call, plan, shared, blockIdx.y, plan.splits, 0);
   __syncthreads();  // All read the first tiles.
   while (!walk.done()) {
     PerPair<Score> scores;
@@ -54,28 +54,29 @@ __global__ void __launch_bounds__(kThreads, 2)
 template <Variant kVariant>
 __global__ void __launch_bounds__(kThreads, 2)
     out_kernel(const __grid_constant__ Call call, const __grid_constant__ Plan plan) {
-  Sweep<kVariant, Pass::out>(call, plan, shared_memory<false>(), blockIdx.y, blockIdx.z).run();
+  Sweep<kVariant, Target::out>(call, plan, shared_memory<false>(), blockIdx.y, blockIdx.z).run();
 }
 
 /// The grid is (tiles of queries, 1, chunks of columns).
 template <Variant kVariant>
 __global__ void __launch_bounds__(kThreads, 2)
     dq_kernel(const __grid_constant__ Call call, const __grid_constant__ Plan plan) {
-  Sweep<kVariant, Pass::dq>(call, plan, shared_memory<false>(), 0, blockIdx.z).run();
+  Sweep<kVariant, Target::dq>(call, plan, shared_memory<false>(), 0, blockIdx.z).run();
 }
 
 /// The grid is (tiles of keys, dk and dv, chunks of columns).
 template <Variant kVariant>
 __global__ void __launch_bounds__(kThreads, 2)
     dk_dv_kernel(const __grid_constant__ Call call, const __grid_constant__ Plan plan) {
-  constexpr bool kLinked = kHasClusters && is_lean(kVariant);
+  constexpr bool kLinked = kHasClusters && !runs_programs(kVariant);
   if (blockIdx.z >= chunks_of(blockIdx.y == 0 ? call.head_dim : call.v_dim)) return;
   Shared<true>& shared = shared_memory<true>();
   if (blockIdx.y == 0) {
-    Sweep<kVariant, Pass::dk, kLinked ? LinkEnd::receiver : LinkEnd::none>(call, plan, shared, 0, blockIdx.z)
+    Sweep<kVariant, Target::dk, kLinked ? LinkEnd::receiver : LinkEnd::none>(call, plan, shared, 0,
+                                                                             blockIdx.z)
         .run();
   } else {
-    Sweep<kVariant, Pass::dv, kLinked ? LinkEnd::sender : LinkEnd::none>(call, plan, shared, 0, blockIdx.z)
+    Sweep<kVariant, Target::dv, kLinked ? LinkEnd::sender : LinkEnd::none>(call, plan, shared, 0, blockIdx.z)
         .run();
   }
 }
@@ -100,7 +101,7 @@ template <Variant kVariant>
 void Sweeps<kVariant>::find_gradients(const Call& call, const Plan& plan, cudaStream_t stream) {
   launch_sweep(dq_kernel<kVariant>, plan.total.tile[0], 1, call.head_dim, call, plan, stream);
   launch_sweep(dk_dv_kernel<kVariant>, plan.total.tile[1], 2, greater(call.head_dim, call.v_dim), call, plan,
-               stream, is_lean(kVariant) && was_built_with_clusters(dk_dv_kernel<kVariant>));
+               stream, !runs_programs(kVariant) && was_built_with_clusters(dk_dv_kernel<kVariant>));
 }
 
 }  // namespace attn::reference::cuda

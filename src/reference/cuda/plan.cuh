@@ -4,7 +4,7 @@
 
 #include <cuda_runtime.h>
 
-#include "reference/allowance.hpp"
+#include "reference/totals.hpp"
 
 namespace attn::reference::cuda {
 
@@ -60,6 +60,11 @@ struct Plan {
   RowFacts* rows[2][2];  ///< [keys][part]
   QueryFacts* queries;
   bool packed[2][2];  ///< The rows of this input are whole, aligned packets.
+
+  /// For each tile of owners, and each 32 tiles of the other side: a bit for those in which the mask shows
+  /// some pair (x), and all (y). Null without a mask.
+  uint2* seen[2];  ///< [keys own]
+  int seen_pitch[2];
 
   bool few_queries;
   int splits;                ///< So many blocks share the keys of one tile of the out pass.
@@ -119,9 +124,11 @@ void launch(Kernel kernel, dim3 grid, int shared_bytes, const Call& call, const 
 /// kHasClusters, in the build of `kernel` that this GPU runs.
 bool was_built_with_clusters(Kernel kernel);
 
-/// The sweeps are compiled three times. The lean ones take only plain calls on packed inputs of up to kChunk
-/// columns, and the narrow ones are lean ones for half as many.
-enum class Variant { narrow, lean, general };
+/// The sweeps are compiled four times. The lean ones take only plain calls on packed inputs of up to kChunk
+/// columns. The narrow ones are lean ones for half as many, and the scored ones are lean ones that run
+/// programs.
+enum class Variant { narrow, lean, scored, general };
+ATTN_HD constexpr bool runs_programs(Variant variant) { return variant >= Variant::scored; }
 ATTN_HD constexpr bool is_lean(Variant variant) { return variant != Variant::general; }
 
 template <Variant kVariant>

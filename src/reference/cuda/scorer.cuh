@@ -45,12 +45,12 @@ struct Shared {
 static_assert(sizeof(Shared<false>) <= 99 << 10 && sizeof(Shared<true>) <= 99 << 10);
 
 /// `kSumming`: the operand of the pass is loaded too. Without `kScoring`, the lean variant finds dP alone.
-template <Variant kVariant, Pass kPass, bool kSumming = true, bool kScoring = true>
+template <Variant kVariant, Target kTarget, bool kSumming = true, bool kScoring = true>
 class Scorer {
  public:
-  static constexpr bool kKeysOwn = keys_own(kPass);
-  static constexpr int kOperand = weighs_by_ds(kPass) ? kMain : kPartner;
-  static constexpr int kLeader = weighs_by_ds(kPass) ? kPartner : kMain;
+  static constexpr bool kKeysOwn = keys_own(kTarget);
+  static constexpr int kOperand = weighs_by_ds(kTarget) ? kMain : kPartner;
+  static constexpr int kLeader = weighs_by_ds(kTarget) ? kPartner : kMain;
 
   /// The block takes one of `splits` equal runs of the streamed tiles, and one chunk of the result's columns.
   __device__ Scorer(const Call& call, const Plan& plan, Shared<kKeysOwn>& shared, int split, int splits,
@@ -65,9 +65,10 @@ class Scorer {
     const int64_t share = ceil_div(tiles, splits);
     first_ = static_cast<int>(lesser((first_tile + split * share) * kTile, met.end));
     end_ = static_cast<int>(lesser(first_ + share * kTile, met.end));
+    first_ = seen_from(first_);
     request(s_.owner_facts, static_cast<int>(s_.task.owners.begin), static_cast<int>(s_.task.owners.end));
     request(s_.streamed_facts[0], first_, end_);
-    request(s_.streamed_facts[1], first_ + kTile, end_);
+    request(s_.streamed_facts[1], seen_from(first_ + kTile), end_);
     wait_for_copies();
     __syncthreads();  // The facts say where the rows lie.
     if constexpr (is_lean(kVariant)) load_first_tiles();
@@ -77,6 +78,14 @@ class Scorer {
   __device__ const TileFacts<!kKeysOwn>& streamed() const { return s_.streamed_facts[parity_]; }
   __device__ const QueryFacts& query(int owner, int row) const {
     return kKeysOwn ? streamed().queries[row] : s_.owner_facts.queries[owner];
+  }
+
+  /// Of one of the thread's eight. A pair outside the band gives the first, which every input has.
+  __device__ Pair pair(int i) const {
+    const int owner = seat_.owner(i % 4 / 2);
+    const int row = seat_.streamed(i / 4, i % 2);
+    return in_band(owner, row) ? Pair{query(owner, row).head, query(owner, row).row, key_of(owner, row)}
+                               : Pair{};
   }
 
   /// Pass a barrier before the first call.
@@ -94,7 +103,8 @@ class Scorer {
   /// work(strips, alongside) may still read its operand, and must call alongside(strip) for each strip.
   template <class Work>
   __device__ void advance(const Work& work) {
-    request(s_.streamed_facts[parity_], first_ + 2 * kTile, end_);
+    const int second = seen_from(first_ + kTile);
+    request(s_.streamed_facts[parity_], seen_from(second + kTile), end_);
     with_strips<kVariant>(width(), [&](auto strips) {
       work(strips, [&](int strip) {
         if constexpr (is_lean(kVariant)) {
@@ -103,14 +113,31 @@ class Scorer {
         }
       });
     });
-    first_ += kTile;
+    first_ = second;
     parity_ ^= 1;
     wait_for_copies();
     __syncthreads();  // All read the new leader and facts, and the next operand overwrites this one.
   }
 
  private:
-  static constexpr int kOwnerParts = weighs_by_ds(kPass) ? 2 : 1;
+  static constexpr int kOwnerParts = weighs_by_ds(kTarget) ? 2 : 1;
+
+  /// The bits of Plan::seen for the tile that begins at this number, and the later ones of its word.
+  __device__ uint2 seen_bits(int first) const {
+    const int tile = first / kTile;
+    const uint2 bits =
+        __ldg(plan_.seen[kKeysOwn] + int64_t{blockIdx.x} * plan_.seen_pitch[kKeysOwn] + tile / 32);
+    return {bits.x >> tile % 32, bits.y >> tile % 32};
+  }
+  /// The first tile from this one on in which the mask shows anything.
+  __device__ int seen_from(int first) const {
+    if (!runs_programs(kVariant) || call_.visible.count == 0) return first;
+    for (; first < end_; first += (32 - first / kTile % 32) * kTile) {
+      if (const uint32_t some = seen_bits(first).x)
+        return first + (__ffs(static_cast<int>(some)) - 1) * kTile;
+    }
+    return first;
+  }
 
   __device__ const TileFacts<!kKeysOwn>& next() const { return s_.streamed_facts[parity_ ^ 1]; }
   __device__ int width() const { return columns(kOperand) - first_column_; }
@@ -177,12 +204,12 @@ class Scorer {
           fetch(strip, kLeader, next());
         };
         // dq is the shortest of registers, and runs faster in this order.
-        if (kPass != Pass::dq) move();
+        if (kTarget != Target::dq) move();
         add_dots<kVariant>(kLeader == kMain ? dots : partner_dots, seat_, s_.owners[kLeader],
                            s_.streamed[kLeader], strip);
-        if (kPass == Pass::dq) move();
+        if (kTarget == Target::dq) move();
       }
-      if constexpr (weighs_by_ds(kPass) && kScoring) {
+      if constexpr (weighs_by_ds(kTarget) && kScoring) {
         __syncthreads();  // Each warp reads rows of the operand that the others stored.
 #pragma unroll
         for (int strip = 0; strip < strips; ++strip)
@@ -196,8 +223,8 @@ class Scorer {
   __device__ void multiply_in_chunks(PerPair<double>& dots, PerPair<double>& partner_dots) {
     const int main_rounds = static_cast<int>(ceil_div(call_.head_dim, kChunk));
     const int products =
-        main_rounds + (weighs_by_ds(kPass) ? static_cast<int>(ceil_div(call_.v_dim, kChunk)) : 0);
-    const bool operand_loaded = !kSumming || (weighs_by_ds(kPass) && main_rounds == 1);
+        main_rounds + (weighs_by_ds(kTarget) ? static_cast<int>(ceil_div(call_.v_dim, kChunk)) : 0);
+    const bool operand_loaded = !kSumming || (weighs_by_ds(kTarget) && main_rounds == 1);
 #pragma unroll 1
     for (int round = 0; round < products + (operand_loaded ? 0 : 1); ++round) {
       const bool product = round < products;
@@ -243,17 +270,43 @@ class Scorer {
           product * s_.owner_facts.rows[kMain][owner].norm() * streamed().rows[kMain][row].norm();
       scores[i / 4][i % 4] = plain_score(dots[i / 4][i % 4] * scale, size, in_band(owner, row));
     }
-    if (kVariant == Variant::general && !call_.plain) add_options(scores);
+    if constexpr (runs_programs(kVariant)) {
+      if (!call_.plain) run_program(scores);
+    }
   }
 
-  __device__ void add_options(PerPair<Score>& scores) const {
-#pragma unroll 1
-    for (int i = 0; i < 8; ++i) {
-      const int owner = seat_.owner(i % 4 / 2);
-      const int row = seat_.streamed(i / 4, i % 2);
-      const QueryFacts& facts = query(owner, row);
-      scores[i / 4][i % 4] = apply_options(call_, s_.task.unit, {facts.head, facts.row}, key_of(owner, row),
-                                           scores[i / 4][i % 4], in_band(owner, row));
+  /// The registers of a routine lie in local memory, so it runs for only as many pairs as the L1 cache holds.
+  __device__ void run_program(PerPair<Score>& scores) const {
+    constexpr bool kSlopes = weighs_by_ds(kTarget);
+    constexpr int kLanes = kSlopes ? 2 : 4;
+    Registers<kLanes, kSlopes> registers;
+    const Surroundings around = s_.task.unit.surroundings(call_);
+    const bool masks = call_.visible.count > 0 && (seen_bits(first_).y & 1) == 0;
+#pragma unroll
+    for (int first = 0; first < 8; first += kLanes) {
+      const auto pair_of = [&](int lane) { return pair(first + lane); };
+      const auto own = [&](int lane) -> Score& { return scores[(first + lane) / 4][(first + lane) % 4]; };
+      const auto product = [&](int lane) {
+        return arithmetic::Estimate{own(lane).value, own(lane).error, 1};
+      };
+      bool seen[kLanes];
+#pragma unroll
+      for (int lane = 0, i = first; lane < kLanes; ++lane, ++i)
+        seen[lane] = in_band(seat_.owner(i % 4 / 2), seat_.streamed(i / 4, i % 2));
+      if (masks) {
+        run(call_.visible, around, registers, pair_of, product,
+            [&](int lane, const arithmetic::Estimate& visible) { seen[lane] &= visible.value != 0; });
+      }
+      const auto take = [&](int lane, const arithmetic::Estimate& logit) {
+        own(lane) = seen[lane] ? score_of(call_, logit) : Score{-kInfinity, 0};
+        if (!is_lean(kVariant)) own(lane).keep = keep_of(call_, s_.task.unit, pair_of(lane));
+      };
+      if (call_.score.count > 0) {
+        run(call_.score, around, registers, pair_of, product, take);
+      } else {
+#pragma unroll
+        for (int lane = 0; lane < kLanes; ++lane) take(lane, product(lane));
+      }
     }
   }
 

@@ -21,13 +21,13 @@ __device__ inline RowSums gather_row_sums(WeightTile& memory, const Seat& seat, 
   return total;
 }
 
-template <Variant kVariant, Pass kPass, LinkEnd kEnd = LinkEnd::none>
+template <Variant kVariant, Target kTarget, LinkEnd kEnd = LinkEnd::none>
 class Sweep {
   static constexpr bool kSends = kEnd == LinkEnd::sender;
   static constexpr bool kReceives = kEnd == LinkEnd::receiver;
-  using Walk = Scorer<kVariant, kPass, true, !kReceives>;
-  static constexpr bool kKeysOwn = keys_own(kPass);
-  static constexpr int kKinds = kPass == Pass::dq ? 3 : 2;
+  using Walk = Scorer<kVariant, kTarget, true, !kReceives>;
+  static constexpr bool kKeysOwn = keys_own(kTarget);
+  static constexpr int kKinds = kTarget == Target::dq ? 3 : 2;
 
  public:
   __device__ Sweep(const Call& call, const Plan& plan, Shared<kKeysOwn>& shared, int split, int chunk)
@@ -36,7 +36,7 @@ class Sweep {
         s_(shared),
         split_(split),
         first_column_(chunk * kChunk),
-        walk_(call, plan, shared, split, kPass == Pass::out ? plan.splits : 1, chunk),
+        walk_(call, plan, shared, split, kTarget == Target::out ? plan.splits : 1, chunk),
         link_(shared.letters(), shared.link_barriers) {}
 
   __device__ void run() {
@@ -47,7 +47,7 @@ class Sweep {
       PerPair<Score> scores;
       PerPair<double> partner_dots = {};
       walk_.find(scores, partner_dots);
-      if constexpr (kPass == Pass::out) follow_scores(scores);
+      if constexpr (kTarget == Target::out) follow_scores(scores);
       PerPair<int> levels[kKinds];
       weigh(scores, partner_dots, levels);
       publish(levels);
@@ -57,7 +57,7 @@ class Sweep {
                                                               s_.operand, alongside);
       });
     }
-    if constexpr (kPass == Pass::out) {
+    if constexpr (kTarget == Target::out) {
       store_partial();
     } else {
       store_gradient();
@@ -65,12 +65,12 @@ class Sweep {
   }
 
  private:
-  __device__ int columns() const { return call_.columns_of(operand_of(kPass)); }
+  __device__ int columns() const { return call_.columns_of(operand_of(kTarget)); }
 
   __device__ void start_owner(int owner) {
     s_.unit[owner] = Level::kLowestUnit;
     s_.tainted[owner] = false;
-    if constexpr (kPass == Pass::out) {
+    if constexpr (kTarget == Target::out) {
       QueryFacts& facts = s_.owner_facts.queries[owner];
       const RowSums known = known_sums(call_, plan_, s_.task, s_.task.owners.begin + owner, facts);
       s_.top[owner] = known.top;
@@ -122,7 +122,7 @@ class Sweep {
   }
 
   __device__ double probability(const Score& score, const RowState& state, int h) {
-    const double log_p = score.value - state.shift - (kPass == Pass::out ? 0 : state.log_sum);
+    const double log_p = score.value - state.shift - (kTarget == Target::out ? 0 : state.log_sum);
     if (kKeysOwn) tainted_[h] |= log_p > state.taint_above;
     return s_.exp(log_p);
   }
@@ -152,24 +152,32 @@ class Sweep {
       const double p = probabilities[n][i % 4];
       const double rel = kKeysOwn ? state.rel + group_rel(call_) : state.rel;
       const double error = probability_error(
-          p, rel + score.error, kPass == Pass::out ? s_.floor[owner] : model.probability_underflow);
-      if (kPass == Pass::out) row_sums_[h].add_key(p, score.error, error, model.probability_underflow);
+          p, rel + score.error, kTarget == Target::out ? s_.floor[owner] : model.probability_underflow);
+      if (kTarget == Target::out) row_sums_[h].add_key(p, score.error, error, model.probability_underflow);
       Weight weight = weigh_probability(p, error, score, model.one_sided_sum);
-      if (weighs_by_ds(kPass)) {
+      if (weighs_by_ds(kTarget)) {
         const double keep = is_lean(kVariant) ? 1 : score.keep * call_.keep_scale;
         const double gap = partner_dots[n][i % 4] * keep - state.delta;
         const double gap_error = model.product * s_.owner_facts.rows[kPartner][owner].norm() * keep *
                                  walk_.streamed().rows[kPartner][row].norm();
         weight = weigh_gradient(p, error, score, gap, gap_error, call_.gradient_floor, model.one_sided_sum);
-        add_delta_error(weight, kPass, p * score.slope, state.delta_rss, state.delta_sum);
+        if constexpr (kTarget == Target::dq && !is_lean(kVariant)) {
+          if (call_.addend_gradient && first_column_ == 0 && score.value != -kInfinity) {
+            const Pair at = walk_.pair(i);
+            add_term(call_, call_.addend_gradient, {s_.task.unit.index, at.head, at.row, at.key}, p, error,
+                     gap, gap_error, state);
+          }
+        }
+        add_delta_error(weight, kTarget, p * score.slope, state.delta_rss, state.delta_sum);
       }
       const int exponent = walk_.streamed().rows[Walk::kOperand][row].exponent - s_.unit[owner];
       values[n][i % 4] = weight.value;
       levels[kRandom][n][i % 4] = Level::of(weight.random, exponent);
       levels[kBound][n][i % 4] = Level::of(weight.bound, exponent);
       // Times the error of D, the mean key is an error like the others, and shares their unit.
-      if constexpr (kPass == Pass::dq)
-        levels[kMean][n][i % 4] = Level::of(p * score.slope * state.delta_sum, exponent);
+      if constexpr (kTarget == Target::dq)
+        levels[kMean][n][i % 4] =
+            Level::of(p * (runs_programs(kVariant) ? fmax(score.slope, 0.0) : 1) * state.delta_sum, exponent);
     }
     s_.weights.put(seat_, values);
   }
@@ -234,13 +242,13 @@ class Sweep {
           const double unit = std::scalbn(1.0, s_.unit[owner]);
           const RowState* state = kKeysOwn ? nullptr : &s_.owner_facts.queries[owner].state;
           double mean_key = 0;
-          if constexpr (kPass == Pass::dq) {
+          if constexpr (kTarget == Target::dq) {
             if (state->delta_sum > 0) mean_key = item.rough[kMean] * unit / state->delta_sum;
           }
           const Element element =
-              gradient_element(call_, kPass, item.exact, (item.rough[kRandom] + kLostSquares) * unit * unit,
+              gradient_element(call_, kTarget, item.exact, (item.rough[kRandom] + kLostSquares) * unit * unit,
                                (item.rough[kBound] + kLostBound) * unit, state, mean_key);
-          store_element(call_, kPass, at, element, kKeysOwn ? s_.tainted[owner] : state->unchecked);
+          store_element(call_, kTarget, at, element, kKeysOwn ? s_.tainted[owner] : state->unchecked);
         });
   }
 

@@ -66,7 +66,7 @@ __device__ void add_dots(PerPair<double>& dots, const Seat& seat, const ExactTil
 /// instructions.
 template <Variant kVariant, class Work>
 __device__ void with_strips(int columns, const Work& work) {
-  if (is_lean(kVariant) ? kVariant == Variant::lean : columns > 2 * kStrip)
+  if (is_lean(kVariant) ? kVariant != Variant::narrow : columns > 2 * kStrip)
     return work(std::integral_constant<int, 4>{});
   work(std::integral_constant<int, 2>{});
 }
@@ -138,26 +138,22 @@ struct ExpTable {
   }
 };
 
-template <DType kDType>
+template <DType kDType, class Element>
 __device__ void load_column(ExactTile& exact, RoughTile* rough, const RowFacts* rows, int64_t offset,
                             bool live) {
   constexpr int kInFlight = 16;
 #pragma unroll 1
   for (int first = 0; first < kTile; first += kInFlight) {
-    using Bits = std::conditional_t<kDType == DType::f32, uint32_t,
-                                    std::conditional_t<kDType == DType::e4m3, uint8_t, uint16_t>>;
-    Bits bits[kInFlight];
+    Element bits[kInFlight];
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      const auto* from = reinterpret_cast<const Bits*>(rows[first + i].data);
-      bits[i] = live && from != nullptr ? __ldg(from + offset) : Bits{};
+      const auto* from = reinterpret_cast<const Element*>(rows[first + i].data);
+      bits[i] = live && from != nullptr ? __ldg(from + offset) : Element{};
     }
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      const float x = kDType == DType::f32    ? __uint_as_float(bits[i])
-                      : kDType == DType::bf16 ? bf16_to_float(bits[i])
-                      : kDType == DType::f16  ? __half2float(__ushort_as_half(bits[i]))
-                                              : e4m3_to_float(bits[i]);
+      const float x = kDType == DType::f16 ? __half2float(__ushort_as_half(bits[i]))
+                                           : static_cast<float>(load(&bits[i], kDType, 0));
       exact.at[first + i][threadIdx.x] = __float_as_uint(x);
       if (rough != nullptr)
         rough->at[first + i][threadIdx.x] = pack_bf16(x * rows[first + i].inverse_size(), 0);
@@ -173,14 +169,13 @@ __device__ inline void load_chunk(ExactTile& exact, RoughTile* rough, const RowF
   const int64_t offset = column * tensor.stride[kColumn];
   const bool live = column < tensor.size[kColumn];
   switch (tensor.dtype) {
-    case DType::bf16:
-      return load_column<DType::bf16>(exact, rough, rows, offset, live);
-    case DType::f16:
-      return load_column<DType::f16>(exact, rough, rows, offset, live);
-    case DType::e4m3:
-      return load_column<DType::e4m3>(exact, rough, rows, offset, live);
-    default:
-      return load_column<DType::f32>(exact, rough, rows, offset, live);
+#define ATTN_LOAD(name, Element, Word)                                          \
+  case DType::name:                                                             \
+    if constexpr (is_floating(DType::name) && sizeof(Element) <= sizeof(float)) \
+      load_column<DType::name, Element>(exact, rough, rows, offset, live);      \
+    break;
+    ATTN_EACH_DTYPE(ATTN_LOAD)
+#undef ATTN_LOAD
   }
 }
 

@@ -145,6 +145,7 @@ at::Tensor lend(const AttnCall& call, const AttnTensor& view, Shared& shared) {
 bool is_wanted(const AttnCall& call, int input) { return (call.frozen >> (ATTN_DQ + input) & 1U) == 0; }
 
 AttnStatus deliver(const AttnCall& call, int32_t output, const at::Tensor& tensor) {
+  if (!tensor.defined()) return call.host->deliver(call.host->self, output, nullptr);
   AttnTensor view{sizeof view, tensor.data_ptr(), dtype_of(tensor.scalar_type()), {}, {}};
   for (int axis = 0; axis < 4; ++axis) {
     view.size[axis] = tensor.size(axis);
@@ -190,6 +191,11 @@ AttnStatus forward(void* self, const AttnCall* call) {
     }
     std::optional<at::Tensor> bias;
     if (call->bias != nullptr) bias = lend(*call, *call->bias, backend.shared.back());
+    if (bias) bias->set_requires_grad(call->backward_follows != 0 && call->dbias != nullptr);
+    if (call->dbias != nullptr) {
+      inputs.push_back(*bias);
+      bias = bias->slice(0, 0, call->dbias->size[0]).slice(1, 0, call->dbias->size[1]);
+    }
     const c10::InferenceMode inference(call->grad_mode == ATTN_INFERENCE);
     const c10::AutoGradMode gradients(call->grad_mode == ATTN_GRAD_ENABLED);
     const at::Tensor out = at::scaled_dot_product_attention(
@@ -207,13 +213,17 @@ AttnStatus backward(void* self, const AttnCall* call) {
     return say(*call, ATTN_REFUSED, "the result has no grad_fn");
   std::erase_if(graph.inputs, [](const at::Tensor& input) { return !input.requires_grad(); });
   return run(*call, ATTN_BACKWARD, [&] {
-    const auto gradients = torch::autograd::grad({graph.out}, graph.inputs, {borrow(*call, *call->dout)});
+    const auto gradients =
+        torch::autograd::grad({graph.out}, graph.inputs, {borrow(*call, *call->dout)}, {}, false, true);
     AttnStatus status = deliver(*call, ATTN_OUT, graph.out);
     auto gradient = gradients.begin();
     for (int i = 0; i < 3 && status == ATTN_OK; ++i) {
       if (is_wanted(*call, i)) status = deliver(*call, ATTN_DQ + i, *gradient++);
     }
-    return status;
+    if (call->dbias == nullptr || status != ATTN_OK) return status;
+    const at::Tensor& dbias = gradients.back();
+    return deliver(*call, ATTN_DBIAS,
+                   dbias.defined() ? dbias.to(at::kFloat).sum_to_size({call->dbias->size, 4}) : dbias);
   });
 }
 
@@ -228,6 +238,9 @@ AttnStatus python_source(void* self, const AttnCall* call) {
   };
   std::string options;
   if (call->bias != nullptr) options += ", attn_mask=bias";
+  if (call->dbias != nullptr)
+    options +=
+        "[:" + std::to_string(call->dbias->size[0]) + ", :" + std::to_string(call->dbias->size[1]) + "]";
   if (call->dropout > 0) options += ", dropout_p=" + number(call->dropout);
   if (call->causal != 0) options += ", is_causal=True";
   if (stated_scale(*call)) options += ", scale=" + number(call->scale);
@@ -251,7 +264,7 @@ void describe(void* self, AttnInfo* info) {
   info->dtypes = 1U << ATTN_F32 | 1U << ATTN_F16 | 1U << ATTN_BF16;
   info->features = ATTN_CAUSAL | ATTN_TOP_LEFT | ATTN_SCALE | ATTN_BIAS | ATTN_BOOL_MASK |
                    ATTN_GROUPED_HEADS | ATTN_V_DIM | ATTN_DROPOUT | ATTN_OWN_OUTPUTS | ATTN_INTERLEAVED |
-                   ATTN_GRAD_MODES | ATTN_SAME_OBJECTS;
+                   ATTN_GRAD_MODES | ATTN_SAME_OBJECTS | ATTN_BIAS_GRADIENT;
 }
 
 }  // namespace

@@ -1,6 +1,6 @@
 // Feeds each input to the three readers that we wrote, and touches both ends of every array that comes out.
 
-#include "io/entry.hpp"
+#include "io/formats/entry.hpp"
 
 namespace attn {
 namespace {

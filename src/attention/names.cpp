@@ -1,0 +1,114 @@
+#include "attention/names.hpp"
+
+#include <algorithm>
+#include <map>
+
+#include "core/text.hpp"
+
+namespace attn {
+namespace {
+
+using enum NameKind;
+
+/// Beside the tensors and the options.
+constexpr KnownName kOtherNames[] = {
+    {"qkv", tensor, ""},
+    {"kv", tensor, "kv_cache paged_kv_cache"},
+    {"dqkv", tensor, "grad_qkv qkv_grad"},
+    {"dkv", tensor, "grad_kv kv_grad"},
+    {"cu_seqlens", table, ""},
+    {"max_seqlen", option, ""},
+    {"max_seqlen_q", option, "max_q"},
+    {"max_seqlen_k", option, "max_seqlen_kv max_k"},
+    {"dropout_seed", option, "philox_seed"},
+    {"dropout_offset", option, "philox_offset"},
+    {"lse_layout", option, ""},
+    {"layout", option, "qkv_format"},
+    {"kv_layout", option, ""},
+    {"dtype", option, ""},
+    {"q_num_heads", option, ""},
+    {"num_heads", option, "n_heads nheads n_head num_attention_heads num_q_heads"},
+    {"kv_num_heads", option, "num_kv_heads n_kv_heads num_key_value_heads"},
+    {"enable_gqa", option, ""},
+    {"return_lse", option,
+     "return_softmax_lse return_attn_probs return_logsumexp return_attn_lse need_lse with_lse output_lse "
+     "compute_lse compute_log_sumexp"},
+    {"block_mask", unmodelled, ""},
+    {"cache_batch_idx", unmodelled, "kv_batch_idx"},
+    {"cache_leftpad", unmodelled, "leftpad_k"},
+    {"key_padding_mask", unmodelled, ""},
+    {"k_new", unmodelled, ""},
+    {"v_new", unmodelled, ""},
+    {"past_key", unmodelled, ""},
+    {"past_value", unmodelled, ""},
+    {"qv", unmodelled, ""},
+    {"rotary_cos", unmodelled, ""},
+    {"seqused_q", unmodelled, ""},
+};
+
+/// A name that ends in one of these words says where or how a call ran, repeats a size, or holds a
+/// by-product.
+constexpr std::string_view kRunWords =
+    " arch atol backend batch comment commit date description deterministic device dim epoch format gpu host "
+    "id"
+    " idx index iter iteration kernel layer loss lr model name note pid probs rank rtol seed seqlen shape "
+    "splits"
+    " stages step stride strides tag time timestamp training version warps weights ";
+
+}  // namespace
+
+std::vector<std::string> words_of(std::string_view name) {
+  std::vector<std::string> words(1);
+  for (const char letter : lower_case(name)) {
+    if (letter >= 'a' && letter <= 'z') {
+      words.back() += letter;
+    } else if (!words.back().empty()) {
+      words.emplace_back();
+    }
+  }
+  if (words.back().empty()) words.pop_back();
+  return words;
+}
+
+bool describes_run(std::string_view name) {
+  const std::vector<std::string> words = words_of(name);
+  if (words.empty()) return false;
+  return name == "batch_size" || name == "head_size" || name == "seq_len" || words[0] == "return" ||
+         kRunWords.find(" " + words.back() + " ") != std::string_view::npos;
+}
+
+const std::vector<KnownName>& all_names() {
+  static const std::vector<KnownName> kNames = [] {
+    std::vector<KnownName> names(std::begin(kOtherNames), std::end(kOtherNames));
+    for (const TensorRule& rule : kTensorRules) {
+      const bool is_small = rule.axes > TensorRule::Axes::pairs && !is_output(rule.role);
+      if (rule.role != Role::workspace)
+        names.push_back({rule.name, is_small ? table : tensor, rule.spellings});
+    }
+    for (const Option* each : kOptions) {
+      // Files have the backward pass when they have its input.
+      if (each->form() == Option::Form::none || each == &kBackward) continue;
+      names.push_back({each->name, option, each->spellings, each});
+      for (const Member& member : each->members) {
+        if (each->members.size() > 1) names.push_back({member.key, option, member.spellings, each, &member});
+      }
+    }
+    return names;
+  }();
+  return kNames;
+}
+
+const KnownName* find_name(std::string_view spelling) {
+  static const auto index = [] {
+    std::map<std::string_view, const KnownName*> spellings;
+    for (const KnownName& known : all_names()) {
+      spellings[known.name] = &known;
+      for (const std::string_view word : parts_of(known.other_spellings)) spellings[word] = &known;
+    }
+    return spellings;
+  }();
+  const auto found = index.find(lower_case(spelling));
+  return found == index.end() ? nullptr : found->second;
+}
+
+}  // namespace attn

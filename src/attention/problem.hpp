@@ -1,0 +1,134 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "attention/expression.hpp"
+
+namespace attn {
+
+/// Where the diagonal lies when the lengths differ. It moves the causal edge, the window and ALiBi alike.
+enum class Align { top_left, bottom_right };
+
+inline constexpr int64_t kMaxHeadDim = 1024;
+
+/// Where one sequence lies in Q and in K. With a paged cache, `kv_batch` and `kv_begin` are not used.
+struct Sequence {
+  int64_t q_batch, q_begin, q_len;
+  int64_t kv_batch, kv_begin, kv_len;
+};
+
+/// Where a part lies in the problem that it was cut from. Mask and score functions count as that one does.
+struct Cut {
+  int64_t first_batch = 0, first_head = 0, head_step = 1, first_row = 0;
+
+  bool operator==(const Cut&) const = default;
+};
+
+/// The mathematics of one attention call.
+struct Problem {
+  DType dtype = DType::bf16;  ///< Of Q, K and V.
+  int64_t batch = 1;
+  int64_t heads = 1;
+  int64_t kv_heads = 1;
+  int64_t q_len = 1;  ///< With variable lengths, no sequence is longer.
+  int64_t kv_len = 1;
+  int64_t head_dim = 64;
+  int64_t v_dim = 64;
+
+  // The options. Their defaults are what "off" means.
+  bool causal = false;
+  Align align = Align::bottom_right;
+  int64_t window_left = -1;  ///< -1 is unbounded.
+  int64_t window_right = -1;
+  std::optional<double> scale;
+  double softcap = 0;
+  std::optional<DType> bias;  ///< `boolean` for a mask.
+  bool alibi = false;
+  bool sinks = false;
+  double dropout = 0;
+  uint64_t dropout_seed = 0;
+  uint64_t dropout_offset = 0;
+  bool lse_base_2 = false;
+  bool kv_head_modulo = false;  ///< Head h reads KV head h mod kv_heads, and not h / group size.
+  bool mask_inverted = false;   ///< In a boolean mask, true hides.
+  bool backward = false;
+  std::optional<int64_t> diagonal;  ///< The key on the diagonal of row 0, whatever `align` says.
+  Function mask_mod;
+  Function score_mod;
+  std::optional<int64_t> bias_gradient;  ///< It is wanted, and summed over each axis whose bit is set.
+  bool sink_gradient = false;
+
+  std::vector<int32_t> cu_seqlens_q;  ///< batch + 1 offsets into `q_tokens` packed rows, or empty.
+  std::vector<int32_t> cu_seqlens_k;
+  int64_t q_tokens = 0;
+  int64_t kv_tokens = 0;
+  std::vector<int32_t> seqused_k;  ///< The live keys of each sequence, or empty. Required when paged.
+  std::vector<int32_t>
+      block_table;        ///< (batch, pages per sequence), row-major. Unused entries hold anything.
+  int64_t page_size = 0;  ///< 0 when K and V are not paged.
+  int64_t pages = 0;
+  Cut cut;
+
+  bool operator==(const Problem&) const = default;
+
+  double softmax_scale() const;
+  int64_t group_size() const { return heads / kv_heads; }
+  int64_t kv_head_of(int64_t head) const { return kv_head_modulo ? head % kv_heads : head / group_size(); }
+  /// The distance between the query heads that share a KV head, and the first of them.
+  int64_t group_step() const { return kv_head_modulo ? kv_heads : 1; }
+  int64_t first_head_of(int64_t kv_head) const { return kv_head_modulo ? kv_head : kv_head * group_size(); }
+  /// What a boolean mask holds for a key that is seen.
+  bool seen_mark() const { return !mask_inverted; }
+  bool windowed() const { return window_left >= 0 || window_right >= 0; }
+  bool paged() const { return page_size > 0; }
+  bool varlen() const { return !cu_seqlens_q.empty() || !cu_seqlens_k.empty(); }
+  bool ragged() const { return varlen() || !seqused_k.empty(); }
+  int64_t pages_per_sequence() const;
+  Sequence sequence(int64_t index) const;
+  /// Whether the two alignments give different results.
+  bool alignment_matters() const;
+
+  bool can_have_gradients() const { return !paged() && !is_scaled(dtype); }
+  /// Numbers the parts that are left, after the caller has cut the tensors.
+  void keep_heads(int64_t first, int64_t step, int64_t count);
+  /// Of sequences of one length.
+  void keep_rows(int64_t first, int64_t count);
+
+  /// Whether a call of this problem has the tensor. The workspace is the kernel's affair, and never counts.
+  bool uses(Role role) const;
+  Dims shape_of(Role role) const;
+  DType dtype_of(Role role) const;
+  /// A bit for each axis over which a gradient is summed, and along which its input is broadcast.
+  unsigned summed_axes(Role role) const;
+  /// The contents of one of kIndexInputs.
+  const std::vector<int32_t>& indices(Role role) const;
+};
+
+/// Each has a file in options/. Programs apply them in this order.
+struct Option;
+extern const Option kCausal, kWindow, kAlign, kDiagonal, kMaskMod, kScale, kScoreMod, kSoftcap, kBias,
+    kBooleanMask, kBiasGradient, kAlibi, kSinks, kSinkGradient, kDropout, kBackward, kLseBase, kKvHeadOrder,
+    kMaskInverted;
+inline constexpr std::array kOptions{&kCausal,       &kWindow,   &kAlign,       &kDiagonal,     &kMaskMod,
+                                     &kScale,        &kScoreMod, &kSoftcap,     &kBias,         &kBooleanMask,
+                                     &kBiasGradient, &kAlibi,    &kSinks,       &kSinkGradient, &kDropout,
+                                     &kBackward,     &kLseBase,  &kKvHeadOrder, &kMaskInverted};
+
+struct SequenceChoice {
+  int64_t index;  ///< In the problem as it is.
+  int64_t q_len;
+  int64_t kv_len;
+};
+/// A ragged problem with just these sequences, each no longer than it was, packed and paged as before.
+Problem with_sequences(const Problem& problem, const std::vector<SequenceChoice>& sequences);
+
+/// Throws InputError, with the rule and the values, if the sizes or tables contradict each other, and
+/// Inconclusive for a combination that is not modelled.
+void validate(const Problem& problem);
+
+/// "bf16, batch 2, 8 heads, 97 x 128, head size 64, causal (top-left), backward"
+std::string describe(const Problem& problem);
+
+}  // namespace attn

@@ -1,0 +1,66 @@
+#include "attention/slots.hpp"
+
+#include <algorithm>
+
+namespace attn {
+namespace {
+
+/// One flag for each (batch, row).
+std::vector<uint8_t> live_rows(const Problem& problem, Role role) {
+  const Dims size = problem.shape_of(role);
+  const bool of_keys = has_key_rows(role);
+  std::vector<uint8_t> live(size[kBatch] * size[kRow]);
+  const auto mark = [&](int64_t batch, int64_t row, int64_t rows) {
+    std::fill_n(live.begin() + batch * size[kRow] + row, rows, 1);
+  };
+  for (int64_t i = 0; i < problem.batch; ++i) {
+    const Sequence s = problem.sequence(i);
+    if (!of_keys) {
+      mark(s.q_batch, s.q_begin, s.q_len);
+    } else if (!problem.paged()) {
+      mark(s.kv_batch, s.kv_begin, s.kv_len);
+    } else {
+      for (int64_t key = 0; key < s.kv_len; key += problem.page_size) {
+        const int64_t page = problem.block_table[i * problem.pages_per_sequence() + key / problem.page_size];
+        mark(page, 0, std::min(problem.page_size, s.kv_len - key));
+      }
+    }
+  }
+  return live;
+}
+
+std::vector<RowBlock> blocks(const Problem& problem, Role role, bool wanted) {
+  const Dims size = problem.shape_of(role);
+  const bool by_sequence = has_query_rows(role) || has_key_rows(role);
+  if (!problem.ragged() || !by_sequence) {
+    return wanted ? std::vector<RowBlock>{{0, size[kBatch], 0, size[kRow]}} : std::vector<RowBlock>{};
+  }
+  const std::vector<uint8_t> live = live_rows(problem, role);
+  std::vector<RowBlock> found;
+  for (int64_t batch = 0; batch < size[kBatch]; ++batch) {
+    const auto begin = live.begin() + batch * size[kRow];
+    const auto end = begin + size[kRow];
+    for (auto run = std::find(begin, end, wanted); run != end;) {
+      const auto stop = std::find(run, end, !wanted);
+      const RowBlock block{batch, 1, run - begin, stop - run};
+      const bool continues = !found.empty() && block.rows == size[kRow] && found.back().rows == block.rows &&
+                             found.back().batch + found.back().batches == batch;
+      if (continues) {
+        ++found.back().batches;
+      } else {
+        found.push_back(block);
+      }
+      run = std::find(stop, end, wanted);
+    }
+  }
+  return found;
+}
+
+}  // namespace
+
+std::vector<RowBlock> live_blocks(const Problem& problem, Role role) { return blocks(problem, role, true); }
+std::vector<RowBlock> unused_blocks(const Problem& problem, Role role) {
+  return blocks(problem, role, false);
+}
+
+}  // namespace attn

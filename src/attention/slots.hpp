@@ -1,0 +1,22 @@
+#pragma once
+
+// Which rows of a tensor belong to a sequence. The others are unused slots, which may hold anything.
+
+#include "attention/problem.hpp"
+
+namespace attn {
+
+/// The same rows of every head in some batch entries, or pages.
+struct RowBlock {
+  int64_t batch, batches, row, rows;
+
+  TensorView of(const TensorView& tensor) const {
+    return tensor.slice(kBatch, batch, batches).slice(kRow, row, rows);
+  }
+};
+
+/// In (batch, row) order.
+std::vector<RowBlock> live_blocks(const Problem& problem, Role role);
+std::vector<RowBlock> unused_blocks(const Problem& problem, Role role);
+
+}  // namespace attn
