@@ -67,6 +67,7 @@ enum class Defect {
   score_mod_slope,
   dbias_not_summed,
   dsinks_sign,
+  chunk_by_row,
 };
 
 inline constexpr Variant<Defect> kDefects[] = {
@@ -142,6 +143,7 @@ inline constexpr Variant<Defect> kDefects[] = {
     {Defect::dbias_not_summed,
      "dbias-not-summed: a shared bias gets the gradient of the last head that uses it"},
     {Defect::dsinks_sign, "dsinks-sign: the gradient of the sinks has the wrong sign"},
+    {Defect::chunk_by_row, "chunk-by-row: a query's chunk is that of its row, not of its diagonal"},
 };
 
 }  // namespace attn::kernels::cpu

@@ -110,7 +110,7 @@ struct Kernel {
                     ATTN_SOFTCAP | ATTN_BIAS | ATTN_BOOL_MASK | ATTN_GROUPED_HEADS | ATTN_V_DIM |
                     ATTN_DROPOUT | ATTN_WRITES_LSE | ATTN_ALIBI | ATTN_SINKS | ATTN_VARLEN | ATTN_PAGED |
                     ATTN_SEQUSED | ATTN_BIAS_GRADIENT | ATTN_SINK_GRADIENT | ATTN_DIAGONAL | ATTN_MASK_MOD |
-                    ATTN_SCORE_MOD;
+                    ATTN_SCORE_MOD | ATTN_CHUNK;
     if (defect == Defect::dangling_output) info.features |= ATTN_OWN_OUTPUTS;
   }
 

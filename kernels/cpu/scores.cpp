@@ -176,6 +176,11 @@ void Scores::apply_band() {
     const int64_t row_on_diagonal = key - head.diagonal;
     hide({rows.begin, row_on_diagonal - job_.band.right}, key);
     hide({std::min(rows.end, row_on_diagonal + job_.band.left + 1), rows.begin + width}, key);
+    if (const int64_t size = job_.call.chunk; size > 0) {
+      const int64_t first_row = key / size * size - (job_.has(Defect::chunk_by_row) ? 0 : head.diagonal);
+      hide({rows.begin, first_row}, key);
+      hide({first_row + size, rows.begin + width}, key);
+    }
   }
 }
 

@@ -59,6 +59,7 @@ struct Problem {
   Function score_mod;
   std::optional<int64_t> bias_gradient;  ///< It is wanted, and summed over each axis whose bit is set.
   bool sink_gradient = false;
+  int64_t chunk = 0;
 
   std::vector<int32_t> cu_seqlens_q;  ///< batch + 1 offsets into `q_tokens` packed rows, or empty.
   std::vector<int32_t> cu_seqlens_k;
@@ -108,13 +109,13 @@ struct Problem {
 
 /// Each has a file in options/. Programs apply them in this order.
 struct Option;
-extern const Option kCausal, kWindow, kAlign, kDiagonal, kMaskMod, kScale, kScoreMod, kSoftcap, kBias,
+extern const Option kCausal, kWindow, kAlign, kDiagonal, kChunk, kMaskMod, kScale, kScoreMod, kSoftcap, kBias,
     kBooleanMask, kBiasGradient, kAlibi, kSinks, kSinkGradient, kDropout, kBackward, kLseBase, kKvHeadOrder,
     kMaskInverted;
-inline constexpr std::array kOptions{&kCausal,       &kWindow,   &kAlign,       &kDiagonal,     &kMaskMod,
-                                     &kScale,        &kScoreMod, &kSoftcap,     &kBias,         &kBooleanMask,
-                                     &kBiasGradient, &kAlibi,    &kSinks,       &kSinkGradient, &kDropout,
-                                     &kBackward,     &kLseBase,  &kKvHeadOrder, &kMaskInverted};
+inline constexpr std::array kOptions{
+    &kCausal,       &kWindow,  &kAlign,    &kDiagonal,    &kChunk,        &kMaskMod,     &kScale,
+    &kScoreMod,     &kSoftcap, &kBias,     &kBooleanMask, &kBiasGradient, &kAlibi,       &kSinks,
+    &kSinkGradient, &kDropout, &kBackward, &kLseBase,     &kKvHeadOrder,  &kMaskInverted};
 
 struct SequenceChoice {
   int64_t index;  ///< In the problem as it is.

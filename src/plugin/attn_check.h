@@ -71,7 +71,8 @@ enum {
   ATTN_SINK_GRADIENT = 1 << 23, /* AttnCall.dsinks */
   ATTN_DIAGONAL = 1 << 24,
   ATTN_MASK_MOD = 1 << 25,
-  ATTN_SCORE_MOD = 1 << 26
+  ATTN_SCORE_MOD = 1 << 26,
+  ATTN_CHUNK = 1 << 27
 };
 
 /* Bits of AttnInfo.needs. Calls that break one are never made. */
@@ -182,6 +183,7 @@ typedef struct AttnCall {
   const int64_t* diagonal;  /* d for every sequence, whatever `bottom_right` says. May be NULL. */
   const AttnFunction* mask_mod;
   const AttnFunction* score_mod;
+  int64_t chunk; /* Unless 0, query i sees only keys j with floor(j / chunk) = floor((i + d) / chunk). */
 } AttnCall;
 
 /* Zeroed by attn-check and filled by `describe`. A limit left at 0 is no limit. */

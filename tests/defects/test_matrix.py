@@ -66,6 +66,7 @@ ON_CPU = {
     "score-mod-slope": ("mismatch", "the score function's derivative"),
     "dbias-not-summed": ("mismatch", "dbias"),
     "dsinks-sign": ("mismatch", "dsinks"),
+    "chunk-by-row": (WRONG, "chunk is that of its row"),
     "descale-head": ("mismatch", "descale factors of the first"),
 }
 ON_GPU = {

@@ -59,6 +59,7 @@ Scenario Scenario::random(const Plugin& plugin, uint32_t seed) {
   if (sometimes(ATTN_BIAS) && !s.varlen) s.bias = pick({DType::f32, DType::bf16, DType::boolean});
   if (sometimes(ATTN_PAGED)) s.page_size = pick({1, 16, 48, 256});
   if (s.dtype != DType::e4m3 && random() % 8 == 0) s.logit_shift = pick({-1e5, -2e3, 1e5});
+  if (sometimes(ATTN_CHUNK)) s.chunk = pick({1, 24, 64});
   s.backward = plugin.kernel->backward != nullptr && s.page_size == 0 && s.dtype != DType::e4m3;
   return s;
 }
@@ -230,7 +231,8 @@ AttnStatus Call::run(const std::function<void(AttnCall&)>& edit) {
                 .softcap = s.softcap,
                 .dropout = s.dropout,
                 .dropout_seed = s.seed,
-                .backward_follows = s.backward};
+                .backward_follows = s.backward,
+                .chunk = s.chunk};
   const std::pair<Array&, const AttnTensor*&> slots[] = {{q, call.q},
                                                          {k, call.k},
                                                          {v, call.v},

@@ -29,7 +29,7 @@ struct Scenario {
   double scale = 0.125, softcap = 0, dropout = 0;
   std::optional<DType> bias;
   bool alibi = false, sinks = false, varlen = false, seqused = false, backward = false;
-  int64_t page_size = 0;
+  int64_t page_size = 0, chunk = 0;
   double logit_shift = 0;  ///< Added to every dot product, through column 0.
   bool odd_layouts = false;
   uint32_t seed = 0;

@@ -221,6 +221,7 @@ const std::map<std::string, Witness>& witnesses() {
       {"score-mod-slope", follows_a_score_function},
       {"dbias-not-summed", gives_logits_gradients_that_cancel},
       {"dsinks-sign", gives_logits_gradients_that_cancel},
+      {"chunk-by-row", on({.q_len = 90, .chunk = 32})},
   };
   return all;
 }

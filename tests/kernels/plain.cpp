@@ -106,6 +106,7 @@ class Plain {
     if (s_.causal && ahead > 0) return -INFINITY;
     if (s_.window_left >= 0 && -ahead > s_.window_left) return -INFINITY;
     if (s_.window_right >= 0 && ahead > s_.window_right) return -INFINITY;
+    if (s_.chunk > 0 && (j - ahead < 0 || (j - ahead) / s_.chunk != j / s_.chunk)) return -INFINITY;
     double term = s_.bias ? call_.bias.get({b_, h_, i, j}) : 0;
     if (s_.bias == DType::boolean) term = std::log(term);
     return s_.alibi ? term - call_.slopes.get({b_, h_, 0, 0}) * std::abs(ahead) : term;

@@ -24,6 +24,7 @@ ROWS = {
     "window": (dict(window=(5, 2)), "--window 5,2"),
     "align": (dict(causal=True, align="top-left"), "--align top-left"),
     "diagonal": (dict(causal=True, diagonal=3), "--diagonal 3"),
+    "chunk": (dict(chunk=6), "--chunk 6"),
     "mask_mod": (dict(mask_mod=every_option.documents), f"--mask-mod {SOURCE}:documents"),
     "scale": (dict(scale=0.4), "--scale 0.4"),
     "score_mod": (dict(score_mod=every_option.tilt), f"--score-mod {SOURCE}:tilt"),

@@ -146,6 +146,7 @@ Problem random_problem(Dice& dice) {
   p.lse_base_2 = dice.one_in(5);
   p.backward = p.can_have_gradients() && !dice.one_in(4);
   if (dice.one_in(8)) p.diagonal = dice.below(61) - 20;
+  if (dice.one_in(8)) p.chunk = dice.pick({1, 20, 64});
   if (dice.one_in(4)) add_mask_function(p);
   if (dice.one_in(5) && p.softcap == 0) add_score_function(p);
   if (dice.one_in(3)) make_ragged(p, dice);

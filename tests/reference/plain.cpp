@@ -154,6 +154,7 @@ class Plain {
       if ((p.causal && j > i + d) || (p.window_left >= 0 && j < i + d - p.window_left) ||
           (p.window_right >= 0 && j > i + d + p.window_right) ||
           (p.bias == DType::boolean && in_[Role::bias].at(at) == 0) ||
+          (p.chunk > 0 && (i + d < 0 || (i + d) / p.chunk != j / p.chunk)) ||
           (p.mask_mod && !example_mask(batch_, head, i, j))) {
         continue;
       }

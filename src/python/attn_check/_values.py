@@ -25,6 +25,7 @@ class Options(TypedDict, total=False):
     causal: bool | None
     align: Literal["top-left", "bottom-right"] | None
     diagonal: int | None
+    chunk: int | None
     scale: float | None
     window: tuple[int, int] | None
     softcap: float | None
