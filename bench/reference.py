@@ -10,7 +10,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests" / "reference"))
-from reference_bridge import Reference  # noqa: E402
+from reference_bridge import BUILD, Reference  # noqa: E402
+
+sys.path.insert(0, str(BUILD / "lib"))
+from attn_check._tracing import trace  # noqa: E402
 
 GIB = 1 << 30
 Inputs = dict[str, torch.Tensor]
@@ -73,8 +76,6 @@ def bench_training_shape(reference: Reference) -> None:
 
 def bench_functions(reference: Reference) -> None:
     """Beside our own plain causal path."""
-    from attn_check._tracing import trace
-
     length = 8192
     inputs = normal_inputs((16, 8, length, 128), backward=False)
     table = torch.randn(8, 2 * length)

@@ -1,6 +1,7 @@
 #include "cli/arguments.hpp"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <CLI/CLI.hpp>
 #include <charconv>
@@ -8,10 +9,13 @@
 #include <map>
 
 #include "cli/commands.hpp"
-#include "core/error.hpp"
+#include "core/reject.hpp"
 
 namespace attn {
 namespace {
+
+using Words = std::vector<std::string>;
+constexpr const char* kConfigFlag = "--config";
 
 /// A number that is not negative, followed by one of `units`.
 double parse_with_unit(const std::string& text, const std::map<std::string, double>& units,
@@ -23,6 +27,61 @@ double parse_with_unit(const std::string& text, const std::map<std::string, doub
     throw InputError(fmt::format("'{}' is not of the form {}", text, example));
   }
   return number * unit->second;
+}
+
+/// The file's flags that this command has: those outside any section, and those of its own.
+Words flags_from(const std::string& path, const CLI::App& app, const std::string& command) {
+  std::map<std::string, Words> flags;
+  const CLI::App* own = app.get_subcommand(command);
+  const auto commands = app.get_subcommands([](const CLI::App*) { return true; });
+  for (const CLI::ConfigItem& item : CLI::ConfigTOML().from_file(path)) {
+    if (item.name == "++" || item.name == "--") continue;  // A section opens or closes.
+    std::string flag = "--" + item.name;
+    std::ranges::replace(flag, '_', '-');
+    const auto takes_it = [&](const CLI::App* sub) {
+      return (item.parents.empty() || item.parents == Words{sub->get_name()}) && flag != kConfigFlag &&
+             sub->get_option_no_throw(flag) != nullptr;
+    };
+    require(std::ranges::any_of(commands, takes_it), "{}: '{}' is no flag of any command", path,
+            item.fullname());
+    if (!takes_it(own) || (item.parents.empty() && flags.contains(flag))) continue;
+    Words& words = flags[flag] = {};
+    if (own->get_option(flag)->get_expected_max() == 0) {
+      require(item.inputs == Words{"true"} || item.inputs == Words{"false"}, "{}: {} must be true or false",
+              path, item.name);
+      const std::string spelled = item.inputs[0] == "true" ? flag : "--no-" + flag.substr(2);
+      if (own->get_option_no_throw(spelled) != nullptr) words.push_back(spelled);
+    } else if (std::ranges::all_of(item.inputs,
+                                   [](const std::string& x) { return CLI::Number(x).empty(); })) {
+      words.push_back(fmt::format("{}={}", flag, fmt::join(item.inputs, ",")));
+    } else {
+      for (const std::string& input : item.inputs) words.push_back(fmt::format("{}={}", flag, input));
+    }
+  }
+  Words all;
+  for (const auto& [flag, words] : flags) all.insert(all.end(), words.begin(), words.end());
+  return all;
+}
+
+/// "--causal" of "--no-causal", and "--seed" of "--seed=1".
+std::string flag_of(const std::string& word) {
+  const std::string name = word.substr(0, word.find('='));
+  return name.starts_with("--no-") ? "--" + name.substr(5) : name;
+}
+
+/// The command line, with the flags of its --config file in that flag's place, but for those that are typed.
+Words with_config(const CLI::App& app, Words words) {
+  const auto end = std::ranges::find(words, "--");
+  const auto at = std::ranges::find(words.begin(), end, kConfigFlag, flag_of);
+  const bool is_apart = at != end && *at == kConfigFlag;
+  if (at == end || (is_apart && at + 1 == end)) return words;
+  const std::string path = is_apart ? at[1] : at->substr(at->find('=') + 1);
+  Words flags = flags_from(path, app, words[1]);
+  std::erase_if(flags, [&](const std::string& flag) {
+    return std::ranges::count(words.begin(), end, flag_of(flag), flag_of) > 0;
+  });
+  words.insert(words.erase(at, at + (is_apart ? 2 : 1)), flags.begin(), flags.end());
+  return words;
 }
 
 }  // namespace
@@ -110,10 +169,14 @@ int run_command_line(int argc, const char* const* argv, std::span<const CommandE
   for (const CommandEntry& command : commands) {
     CLI::App* sub = app.add_subcommand(command.name, command.summary);
     Arguments arguments(*sub, typed);
+    sub->add_option(kConfigFlag, "Take further flags from this TOML file")
+        ->type_name("FILE")
+        ->each([](const std::string&) { reject("--config may be given once"); });
     actions[sub] = command.declare(arguments);
   }
   try {
-    app.parse(argc, argv);
+    const Words words = with_config(app, typed);
+    app.parse(Words(words.rbegin(), words.rend() - 1));
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : 2;
   }

@@ -23,7 +23,9 @@ void run_audit(AuditFlags& flags, Report& report) {
     throw InputError("--shard needs --cases, so that all shards split the same cases");
   options.seed = flags.kernel.seed;
   report.environment["options"] = shaping_flags(options.command);
-  flags.kernel.run(flags.layout, report, [&](Session& session, Shard shard) {
+  flags.kernel.follow_task(options.pins, report);
+  if (flags.kernel.task) options.workloads = flags.kernel.task->workloads;
+  flags.kernel.run(flags.layout, &options.pins, report, [&](Session& session, Shard shard) {
     AuditOptions share = options;
     share.shard = shard;
     session.baseline = &flags.output.accepted;
@@ -45,6 +47,7 @@ Action declare_audit(Arguments& arguments) {
       "Run so many cases instead; with one --seed they are always the same");
   arguments.flag("--fail-fast", options.fail_fast, "Stop at the first error, and shrink it");
   declare_layout(arguments, flags->layout);
+  declare_map(arguments, flags->kernel.options.names);
   flags->kernel.declare(arguments, true);
   declare_probes(arguments, options.probes);
   declare_problem(arguments, options.pins, true, flags->kernel.python);

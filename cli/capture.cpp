@@ -6,7 +6,7 @@
 #include <atomic>
 #include <csignal>
 
-#include "capture/chronicle.hpp"
+#include "capture/process_report.hpp"
 #include "capture/run.hpp"
 #include "cli/commands.hpp"
 #include "cli/output.hpp"

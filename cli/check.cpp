@@ -9,6 +9,7 @@
 #include "cli/input_flags.hpp"
 #include "cli/kernel_flags.hpp"
 #include "cli/output.hpp"
+#include "commands/calling.hpp"
 #include "commands/saved.hpp"
 #include "core/error.hpp"
 #include "core/text.hpp"
@@ -64,6 +65,7 @@ void check_calls(const CheckFlags& flags, std::vector<SavedCall>& calls, Session
 }
 
 void run_check(CheckFlags& flags, Report& report) {
+  flags.kernel.share_names(flags.source);
   const KernelFlags& kernel = flags.kernel;
   const bool has_kernel = !kernel.options.kernel.empty();
   const std::vector<std::string>& files = flags.source.files;
@@ -71,8 +73,10 @@ void run_check(CheckFlags& flags, Report& report) {
   if (!has_kernel && files.empty()) throw InputError("name the saved tensors, or a kernel with --kernel");
   if (!has_kernel && !flags.probes.only.empty())
     throw InputError("--probe needs a kernel to run: pass --kernel");
+  Pins unused;  // Files have sizes of their own.
+  flags.kernel.follow_task(files.empty() ? flags.pins : unused, report);
   if (files.empty()) {
-    return kernel.run(layout, report, [&](Session& session, Shard /*shard*/) {
+    return kernel.run(layout, &flags.pins, report, [&](Session& session, Shard /*shard*/) {
       session.baseline = &flags.output.accepted;
       check(session, trial_for_flags(session, flags.pins, kernel.seed), flags.probes, false);
     });
@@ -84,7 +88,9 @@ void run_check(CheckFlags& flags, Report& report) {
   if (calls.empty()) return;
   if (calls.size() > 1) report.coverage.counts["calls"] = std::ssize(calls);
   if (!has_kernel) return check_calls(flags, calls, nullptr, report);
-  kernel.run(layout, report,
+  flags.kernel.options.scaled = !calls[0].readings.empty() && is_scaled(calls[0].readings[0].problem.dtype);
+  const std::optional<Pins> pins = calls[0].readings.empty() ? std::nullopt : pins_like(calls[0].readings[0]);
+  kernel.run(layout, pins ? &*pins : nullptr, report,
              [&](Session& session, Shard /*shard*/) { check_calls(flags, calls, &session, report); });
 }
 

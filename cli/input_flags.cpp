@@ -106,9 +106,11 @@ void declare_problem(Arguments& arguments, Pins& pins, bool lists, const std::st
   values("--shape", "B,H,S,D", pins.shapes, parse_shape,
          "Batch, heads, queries and head size, always in this order");
   values("--kv-len", "N", pins.kv_lens, parse_size, "Keys");
+  values("--heads", "N", pins.heads, parse_size, "Heads of Q");
   values("--kv-heads", "N", pins.kv_heads, parse_size, "Heads of K and V");
   values("--head-dim", "N", pins.head_dims, parse_size, "Head size");
   values("--v-dim", "N", pins.v_dims, parse_size, "Head size of V");
+  values("--page-size", "N", pins.page_sizes, parse_size, "Keys in a page, where the cache is paged");
   values("--dtype", "DTYPE", pins.dtypes, parse_float_dtype, "One of " + dtype_names());
   for (const Option* option : kOptions) {
     if (option->form() != Option::Form::none) declare_option(arguments, *option, pins, lists, python);
@@ -122,19 +124,24 @@ void declare_layout(Arguments& arguments, std::optional<Layout>& layout) {
       "The order of the axes in files, and for a Python kernel");
 }
 
-void declare_files(Arguments& arguments, ReadOptions& options) {
-  arguments.group("Files");
-  declare_layout(arguments, options.layout);
+void declare_map(Arguments& arguments, std::map<std::string, std::string>& names) {
   const auto add_names = [&](Text text) {
     for (const std::string& item : split(text, ',')) {
       const size_t equals = item.find('=');
       if (equals == std::string::npos || equals == 0 || equals + 1 == item.size()) {
         throw InputError(fmt::format("'{}' is not of the form q=NAME", item));
       }
-      options.names[item.substr(0, equals)] = item.substr(equals + 1);
+      names[item.substr(0, equals)] = item.substr(equals + 1);
     }
   };
-  arguments.option("--map", "q=NAME,..", add_names, "What the files call a tensor");
+  arguments.option("--map", "q=NAME,..", add_names,
+                   "What the files, or a Python function's parameters, call a tensor or an option");
+}
+
+void declare_files(Arguments& arguments, ReadOptions& options) {
+  arguments.group("Files");
+  declare_layout(arguments, options.layout);
+  declare_map(arguments, options.names);
   arguments.option(
       "--precision", "DTYPE", [&](Text text) { options.precision = parse_float_dtype(text); },
       "The dtype that the kernel worked in, if the tensors were saved in a wider one");

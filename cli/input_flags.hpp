@@ -12,6 +12,8 @@ void declare_problem(Arguments& arguments, Pins& pins, bool lists, const std::st
 
 /// --layout, which files and Python kernels share.
 void declare_layout(Arguments& arguments, std::optional<Layout>& layout);
+/// --map, likewise.
+void declare_map(Arguments& arguments, std::map<std::string, std::string>& names);
 /// --layout, --map and --precision.
 void declare_files(Arguments& arguments, ReadOptions& options);
 

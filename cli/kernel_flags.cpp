@@ -8,6 +8,8 @@
 #include <future>
 #include <random>
 
+#include "cli/tracing.hpp"
+#include "commands/calling.hpp"
 #include "core/error.hpp"
 #include "core/text.hpp"
 #include "plugin/loader.hpp"
@@ -76,11 +78,18 @@ void KernelFlags::declare(Arguments& arguments, bool splits) {
     }
   };
   arguments.option("--requires", "LIMIT,..", require, requirement_names());
+  arguments.option("--axes", "Q[,KV[,OUT]]", options.axes,
+                   "The axes of a Python function's tensors, as letters of bhsd (default: found by trying)");
+  arguments.option("--framework", "torch|jax|cupy|numpy", options.framework,
+                   "Whose arrays a Python function takes (default: from its annotations and imports)");
   arguments.option("--call", "q,k,v,..", options.call,
                    "The positional parameters of a function with no signature");
   arguments.option(
       "--arg", "NAME=VALUE", [this](Text text) { options.args.push_back(text); },
       "A constant for a Python function; may be repeated");
+  arguments.option("--task", "FILE", options.task,
+                   "The KernelBench file or FlashInfer Trace definition that the kernel is a solution of");
+  arguments.option("--workloads", "FILE", workloads, "The JSONL file with that definition's shapes");
   arguments.option("--python", "PATH", python, "The interpreter (default: the active one)");
 
   arguments.group("Running");
@@ -116,9 +125,17 @@ Filing KernelFlags::filing(std::optional<Layout> layout) const {
     if (!value.empty()) words.insert(words.end(), {flag, value});
   };
   if (layout && needs_python(options.kernel)) add("--layout", std::string(name_of(*layout)));
+  add("--task", options.task);
+  if (!task) add("--axes", options.axes);
+  add("--framework", options.framework);
+  for (const auto& [ours, theirs] : options.names) {
+    if (needs_python(options.kernel)) add("--map", fmt::format("{}={}", ours, theirs));
+  }
   add("--call", options.call);
   for (const std::string& arg : options.args) add("--arg", arg);
-  for (const std::string& item : options.requirements) add("--requires", item);
+  for (const std::string& item : options.requirements) {
+    if (!task || std::ranges::count(task->requirements, item) == 0) add("--requires", item);
+  }
   add("--python", python);
   if (!devices.empty() && devices[0] == "cpu") add("--device", "cpu");
   if (timeout) add("--timeout", fmt::format("{}", *timeout));
@@ -128,7 +145,34 @@ Filing KernelFlags::filing(std::optional<Layout> layout) const {
           .python = python};
 }
 
-void KernelFlags::run(std::optional<Layout> layout, Report& report,
+void KernelFlags::share_names(Source& source) {
+  options.names = source.options.names;
+  options.shares_names = !source.files.empty();
+  source.options.shares_names = needs_python(options.kernel);
+}
+
+void KernelFlags::follow_task(Pins& pins, Report& report) {
+  if (options.task.empty()) {
+    if (!workloads.empty()) throw InputError("--workloads needs the definition, as --task");
+    return;
+  }
+  if (options.kernel.empty()) throw InputError("name the task's solution with --kernel");
+  if (!needs_python(options.kernel) || options.kernel.starts_with("torch:"))
+    throw InputError("a task's solution is a Python file, a function in one, or a solution's JSON file");
+  catch_interrupts();
+  KernelOptions placed = options;
+  placed.device = expand(devices)[0];
+  task = examine_task(described_task(options.task, workloads, python), placed, python);
+  report.environment["task"] = options.task;
+  report.assume(fmt::format("the task's own reference was seen to compute attention on the axes {}: {}",
+                            task->axes, describe(task->sample.problem)));
+  if (task->workloads.empty()) report.assume("no workload of the task is run; --workloads names them");
+  impose(*task, pins, options);
+  impose(*task, pins, placed);
+  if (report.command == "audit") list_launches(*task, placed, python, report);
+}
+
+void KernelFlags::run(std::optional<Layout> layout, const Pins* pins, Report& report,
                       const std::function<void(Session&, Shard)>& work) const {
   if (options.kernel.empty())
     throw InputError("name the kernel with --kernel; `attn-check kernels` lists the shipped ones");
@@ -144,14 +188,17 @@ void KernelFlags::run(std::optional<Layout> layout, Report& report,
     KernelOptions placed = options;
     placed.device = names[index];
     if (layout) placed.layout = name_of(*layout);
+    placed.scaled |= pins != nullptr && std::ranges::any_of(pins->dtypes, is_scaled);
     Supervisor supervisor(placed, python, timeout);
     Progress progress(report.command);
     const auto show = [&](double fraction, Text text) {
       if (index == 0) progress.update(fraction, text);
     };
     Session session{supervisor, part, filing(layout), no_refusals, show};
+    if (pins != nullptr && !task) find_way_of_calling(session, *pins);
     describe_kernel(session);
     work(session, {own.index + index * own.count, own.count * std::ssize(names)});
+    if (task) hold_to_precision(*task, part);
   };
   if (names.size() == 1) return run_on(0, report);
 

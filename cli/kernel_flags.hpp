@@ -2,6 +2,7 @@
 
 #include "cli/arguments.hpp"
 #include "commands/audit.hpp"
+#include "commands/task.hpp"
 
 namespace attn {
 
@@ -17,13 +18,20 @@ struct KernelFlags {
   int64_t max_dump = int64_t{1} << 30;
   bool dump = false;
   bool no_refusals = false;
+  std::string workloads;
+  std::optional<Task> task;
 
   /// A command that `splits` its work also takes --shard and several devices.
   void declare(Arguments& arguments, bool splits);
+  /// The kernel takes those entries of the files' --map that name its parameters.
+  void share_names(Source& source);
+  /// Reads --task, if there is one, and adds its limits to the pins and to these flags.
+  void follow_task(Pins& pins, Report& report);
   Filing filing(std::optional<Layout> layout) const;
 
   /// Loads the kernel on each device, and runs `work` there with that device's share of the cases.
-  void run(std::optional<Layout> layout, Report& report,
+  /// A Python function is first tried within `pins`, unless they are null.
+  void run(std::optional<Layout> layout, const Pins* pins, Report& report,
            const std::function<void(Session&, Shard)>& work) const;
 };
 

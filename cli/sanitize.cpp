@@ -25,7 +25,8 @@ using Words = std::vector<std::string>;
 /// The flags of `audit` that say how to call a kernel, and on what, beside the options.
 constexpr std::array kAuditOptions{"--cases",  "--seed",     "--device",   "--out",   "--shape",
                                    "--kv-len", "--kv-heads", "--head-dim", "--v-dim", "--dtype",
-                                   "--layout", "--requires", "--call",     "--arg",   "--python"};
+                                   "--layout", "--requires", "--call",     "--arg",   "--python",
+                                   "--axes",   "--map",      "--framework"};
 
 struct SanitizeFlags {
   Words program;

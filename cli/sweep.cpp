@@ -8,6 +8,7 @@
 #include "cli/input_flags.hpp"
 #include "cli/kernel_flags.hpp"
 #include "cli/output.hpp"
+#include "commands/calling.hpp"
 #include "commands/check.hpp"
 #include "commands/saved.hpp"
 #include "core/error.hpp"
@@ -36,7 +37,10 @@ std::optional<SavedCase> read_inputs(Source& source, Report& report) {
 }
 
 void run_sweep(SweepFlags& flags, Report& report) {
+  flags.kernel.share_names(flags.source);
   flags.options.seed = flags.kernel.seed;
+  Pins unused;  // Files have sizes of their own.
+  flags.kernel.follow_task(flags.source.files.empty() ? flags.pins : unused, report);
   flags.source.options.flags = flags.pins.flags();
   report.environment["options"] = shaping_flags(flags.typed);
   std::optional<SavedCase> saved;
@@ -44,15 +48,18 @@ void run_sweep(SweepFlags& flags, Report& report) {
     reject_sizes(flags.pins);
     saved = read_inputs(flags.source, report);
     if (!saved) return;
+    flags.kernel.options.scaled = is_scaled(saved->problem.dtype);
   }
-  flags.kernel.run(flags.source.options.layout, report, [&](Session& session, Shard shard) {
-    SweepOptions share = flags.options;
-    share.shard = shard;
-    sweep(session,
-          saved ? trial_for_saved(session, *saved, flags.source)
-                : trial_for_flags(session, flags.pins, share.seed),
-          share);
-  });
+  const std::optional<Pins> pins = saved ? pins_like(*saved) : flags.pins;
+  flags.kernel.run(flags.source.options.layout, pins ? &*pins : nullptr, report,
+                   [&](Session& session, Shard shard) {
+                     SweepOptions share = flags.options;
+                     share.shard = shard;
+                     sweep(session,
+                           saved ? trial_for_saved(session, *saved, flags.source)
+                                 : trial_for_flags(session, flags.pins, share.seed),
+                           share);
+                   });
 }
 
 }  // namespace

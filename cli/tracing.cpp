@@ -8,21 +8,33 @@
 #include "runner/process.hpp"
 
 namespace attn {
+namespace {
 
-std::string traced_function(const Option& option, const std::string& name, const std::string& python) {
+std::string ask_python(const std::string& python, const std::string& job, const std::string& name,
+                       const std::string& detail) {
   constexpr int kAnswer = 3;
-  if (name == "none") return name;
-  if (name.ends_with(".json")) return blaming(name, [&] { return std::string(map_file(name).text()); });
-  const Descriptor answer(memfd_create("attn-check function", MFD_CLOEXEC));
+  const Descriptor answer(memfd_create("attn-check answer", MFD_CLOEXEC));
   const Ending ending =
-      Process({.words = {python_interpreter(python), package_folder() / "_host.py", option.name, name},
+      Process({.words = {python_interpreter(python), package_folder() / "_host.py", job, name, detail},
                .descriptors = {{STDOUT_FILENO, STDERR_FILENO}, {kAnswer, answer.get()}}})
           .wait();
   std::string text(map_file(fmt::format("/proc/self/fd/{}", answer.get())).text());
-  if (text.empty()) reject("{}: tracing it ends Python with {}", name, ending.describe());
+  if (text.empty()) reject("{}: reading it ends Python with {}", name, ending.describe());
   if (ending.code == 3) throw Inconclusive(text);
   if (ending.code != 0) throw InputError(text);
   return text;
+}
+
+}  // namespace
+
+std::string traced_function(const Option& option, const std::string& name, const std::string& python) {
+  if (name == "none") return name;
+  if (name.ends_with(".json")) return blaming(name, [&] { return std::string(map_file(name).text()); });
+  return ask_python(python, "trace", name, option.name);
+}
+
+std::string described_task(const std::string& task, const std::string& workloads, const std::string& python) {
+  return ask_python(python, "describe", task, workloads);
 }
 
 }  // namespace attn

@@ -48,6 +48,7 @@ constexpr Row kCauses[] = {
     {Cause::page_truncated, "page-truncated", fault},
     {Cause::pages_in_order, "pages-in-order", fault},
     {Cause::earlier_result, "earlier-result", fault},
+    {Cause::inputs_in_8_bits, "inputs-in-8-bits", fault},
     {Cause::constant_factor, "constant-factor", pattern},
     {Cause::head_factor, "head-factor", pattern},
     {Cause::zeroed_columns, "zeroed-columns", pattern},

@@ -42,6 +42,7 @@ enum class Cause {
   page_truncated,
   pages_in_order,
   earlier_result,
+  inputs_in_8_bits,
 
   // The right values of one result, scaled, moved or lost.
   constant_factor,

@@ -18,8 +18,8 @@ constexpr KnownName kOtherNames[] = {
     {"dkv", tensor, "grad_kv kv_grad"},
     {"cu_seqlens", table, ""},
     {"max_seqlen", option, ""},
-    {"max_seqlen_q", option, "max_q"},
-    {"max_seqlen_k", option, "max_seqlen_kv max_k"},
+    {"max_seqlen_q", option, "max_q max_q_len max_query_len max_seqlen_qo"},
+    {"max_seqlen_k", option, "max_seqlen_kv max_k max_kv_len"},
     {"dropout_seed", option, "philox_seed"},
     {"dropout_offset", option, "philox_offset"},
     {"lse_layout", option, ""},
@@ -27,7 +27,7 @@ constexpr KnownName kOtherNames[] = {
     {"kv_layout", option, ""},
     {"dtype", option, ""},
     {"q_num_heads", option, ""},
-    {"num_heads", option, "n_heads nheads n_head num_attention_heads num_q_heads"},
+    {"num_heads", option, "n_heads nheads n_head num_attention_heads num_q_heads num_qo_heads"},
     {"kv_num_heads", option, "num_kv_heads n_kv_heads num_key_value_heads"},
     {"enable_gqa", option, ""},
     {"return_lse", option,
@@ -44,6 +44,18 @@ constexpr KnownName kOtherNames[] = {
     {"qv", unmodelled, ""},
     {"rotary_cos", unmodelled, ""},
     {"seqused_q", unmodelled, ""},
+    {"kv_indptr", parameter, "paged_kv_indptr"},
+    {"kv_indices", parameter, "paged_kv_indices"},
+    {"last_page_len", parameter, "kv_last_page_len paged_kv_last_page_len"},
+    {"batch_size", parameter, "batch num_seqs"},
+    {"head_dim", parameter, "head_size"},
+    {"page_size", parameter, ""},
+    {"workspace", parameter, "workspace_buffer"},
+    {"unit_factor", parameter, "bmm2_scale out_scale o_scale"},
+    {"q_scale", parameter, ""},
+    {"k_scale", parameter, ""},
+    {"v_scale", parameter, ""},
+    {"module", parameter, ""},
 };
 
 /// A name that ends in one of these words says where or how a call ran, repeats a size, or holds a
@@ -102,6 +114,7 @@ const KnownName* find_name(std::string_view spelling) {
   static const auto index = [] {
     std::map<std::string_view, const KnownName*> spellings;
     for (const KnownName& known : all_names()) {
+      if (known.kind == parameter) continue;
       spellings[known.name] = &known;
       for (const std::string_view word : parts_of(known.other_spellings)) spellings[word] = &known;
     }

@@ -9,10 +9,11 @@
 namespace attn {
 
 enum class NameKind {
-  tensor,     ///< Only an array counts under this name: "value" is also an ordinary word.
-  table,      ///< An array, a list or one number.
-  option,     ///< A flag, a number, a text or a short list.
-  unmodelled  ///< Changes the result in a way that the reference does not follow.
+  tensor,      ///< Only an array counts under this name: "value" is also an ordinary word.
+  table,       ///< An array, a list or one number.
+  option,      ///< A flag, a number, a text or a short list.
+  unmodelled,  ///< Changes the result in a way that the reference does not follow.
+  parameter    ///< Something derived from the call, which only a function's signature can ask for.
 };
 
 /// Something that a file, a signature or an operator can say about an attention call.
@@ -25,7 +26,7 @@ struct KnownName {
 };
 
 const std::vector<KnownName>& all_names();
-/// Null for an unknown spelling. Case does not matter.
+/// Null for an unknown spelling, and for a parameter. Case does not matter.
 const KnownName* find_name(std::string_view spelling);
 /// Whether a name only tells about the run, as "step" and "torch_version" do.
 bool describes_run(std::string_view name);

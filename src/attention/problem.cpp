@@ -150,9 +150,10 @@ Dims Problem::shape_of(Role role) const {
 }
 
 DType Problem::dtype_of(Role role) const {
-  const std::array types{
-      dtype,         format_of(dtype).result.value_or(dtype), bias.value_or(dtype), DType::f32, DType::i32,
-      DType::boolean};
+  const DType result = format_of(dtype).result.value_or(dtype);
+  const DType parameter = narrow_parameters ? result : DType::f32;
+  const std::array types{dtype,      result,     bias.value_or(dtype), parameter,
+                         DType::f32, DType::i32, DType::boolean};
   return types.at(static_cast<size_t>(rule_of(role).type));
 }
 

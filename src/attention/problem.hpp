@@ -61,6 +61,11 @@ struct Problem {
   bool sink_gradient = false;
   int64_t chunk = 0;
 
+  // For kernels that take the small tensors in no other form.
+  bool shared_descales = false;    ///< Each holds one value.
+  bool unit_descales = false;      ///< Each holds 1.
+  bool narrow_parameters = false;  ///< What a model learns for each head has the dtype of out, not fp32.
+
   std::vector<int32_t> cu_seqlens_q;  ///< batch + 1 offsets into `q_tokens` packed rows, or empty.
   std::vector<int32_t> cu_seqlens_k;
   int64_t q_tokens = 0;

@@ -18,6 +18,7 @@ struct ReadOptions {
   std::map<std::string, std::string> names;  ///< `--map q=NAME`: our name to the file's.
   std::optional<DType> precision;
   ProblemFlags flags;
+  bool shares_names = false;  ///< With a kernel, for whose parameters some may be meant.
 
   bool operator==(const ReadOptions&) const = default;
 };

@@ -12,6 +12,9 @@ namespace {
 
 using Kind = Distribution::Kind;
 
+/// No product of some of them is near 1, or near another.
+constexpr std::array kSharedDescales{1.75F, 0.375F, 1.3125F};
+
 /// Column 0 of Q and K carries a chosen part of every logit: scale * q0 * k0.
 void steer_logits(const Problem& problem, const Recipe& recipe, Role role, Distribution& values) {
   const double scale = problem.softmax_scale();
@@ -102,6 +105,9 @@ Distribution distribution_of(const Problem& problem, const Recipe& recipe, Role 
     case TensorRule::Axes::per_head:  // Logits that take a fair share of a row's weight.
       return {Kind::normal, values.seed, 1, 3};
     case TensorRule::Axes::per_entry_and_kv_head:  // Descale factors.
+      if (problem.unit_descales) return {.scale = 0, .offset = 1};
+      if (problem.shared_descales)
+        return {.scale = 0, .offset = kSharedDescales.at(rule_of(role).seed_tag % 3)};
       return {Kind::uniform, values.seed, 1, 0.5F};
     default:
       shape_main_input(problem, recipe, role, values);

@@ -59,7 +59,7 @@ struct TensorRule {
     per_entry_and_page,
   };
   enum class Columns { one, head_dim, v_dim };
-  enum class Type { operand, result, bias, f32, i32, boolean };
+  enum class Type { operand, result, bias, parameter, f32, i32, boolean };
 
   Role role;
   std::string_view name;
@@ -83,29 +83,29 @@ inline constexpr auto kTensorRules = [] {
   using enum TensorRule::Columns;
   return std::to_array<TensorRule>({
     {ATTN_PASSED(q, "query queries query_states xq", values, queries, operand), 0, head_dim},
-    {ATTN_PASSED(k, "key keys key_states k_cache key_cache xk", values, keys, operand), 1, head_dim},
-    {ATTN_PASSED(v, "value values value_states v_cache value_cache xv", values, keys, operand), 2, v_dim},
+    {ATTN_PASSED(k, "key keys key_states k_cache key_cache xk k_buffer", values, keys, operand), 1, head_dim},
+    {ATTN_PASSED(v, "value values value_states v_cache value_cache xv v_buffer", values, keys, operand), 2, v_dim},
     {ATTN_PASSED(dout, "do grad_out grad_out_ out_grad grad_output output_grad grad_o o_grad d_out", values,
                  queries, result), 3, v_dim, Role::out},
     {ATTN_PASSED(bias, "attn_bias attn_mask mask attention_mask", values, pairs, bias), 4, one, {}, true},
     {ATTN_PASSED(alibi_slopes, "", values, per_entry_and_head, f32), 5},
-    {ATTN_PASSED(sinks, "sink s_aux learnable_sink attention_sinks", values, per_head, f32), 6, one, {}, true},
+    {ATTN_PASSED(sinks, "sink s_aux learnable_sink attention_sinks attn_sink", values, per_head, parameter), 6, one, {}, true},
     {ATTN_PASSED(q_descale, "descale_q", values, per_entry_and_kv_head, f32), 7},
     {ATTN_PASSED(k_descale, "descale_k", values, per_entry_and_kv_head, f32), 8},
     {ATTN_PASSED(v_descale, "descale_v", values, per_entry_and_kv_head, f32), 9},
-    {ATTN_PASSED(cu_seqlens_q, "cu_seq_q cum_seq_q qo_indptr", indices, list, i32)},
-    {ATTN_PASSED(cu_seqlens_k, "cu_seqlens_kv cu_seq_k cum_seq_k", indices, list, i32)},
-    {ATTN_PASSED(seqused_k, "cache_seqlens nonpad_kv_seqlen", indices, list, i32)},
+    {ATTN_PASSED(cu_seqlens_q, "cu_seq_q cum_seq_q qo_indptr cu_seqlens_qo cum_seq_lens_q query_start_loc", indices, list, i32)},
+    {ATTN_PASSED(cu_seqlens_k, "cu_seqlens_kv cu_seq_k cum_seq_k cum_seq_lens_k cum_seq_lens_kv", indices, list, i32)},
+    {ATTN_PASSED(seqused_k, "cache_seqlens nonpad_kv_seqlen seq_lens kv_lens context_lens key_value_seq_lengths", indices, list, i32)},
     {ATTN_PASSED(block_table, "block_tables page_table", indices, per_entry_and_page, i32)},
     {ATTN_TENSOR(dropout_keep, "", read_out, pairs, boolean)},
     {ATTN_PASSED(out, "o output attn_out attn_output", result, queries, result), -1, v_dim},
-    {ATTN_PASSED(lse, "softmax_lse logsumexp log_sumexp", result, queries, f32)},
+    {ATTN_PASSED(lse, "softmax_lse logsumexp log_sumexp out_lse lse_out", result, queries, f32)},
     {ATTN_PASSED(dq, "grad_q q_grad grad_query query_grad", result, queries, result), -1, head_dim, Role::q},
     {ATTN_PASSED(dk, "grad_k k_grad grad_key key_grad", result, keys, result), -1, head_dim, Role::k},
     {ATTN_PASSED(dv, "grad_v v_grad grad_value value_grad", result, keys, result), -1, v_dim, Role::v},
     {ATTN_PASSED(dbias, "d_bias grad_bias bias_grad grad_attn_bias attn_bias_grad grad_attn_mask", result, pairs,
                  bias), -1, one, Role::bias},
-    {ATTN_PASSED(dsinks, "dsink d_sinks grad_sinks sinks_grad grad_sink sink_grad", result, per_head, f32), -1, one,
+    {ATTN_PASSED(dsinks, "dsink d_sinks grad_sinks sinks_grad grad_sink sink_grad", result, per_head, parameter), -1, one,
                  Role::sinks},
     {ATTN_TENSOR(workspace, "", scratch, list, boolean)},
   });

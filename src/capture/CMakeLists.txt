@@ -1,7 +1,7 @@
 attn_layer(capture
-  SOURCES blame.cpp call.cpp cases.cpp chronicle.cpp extract.cpp hooks.cpp journal.cpp lockstep.cpp
-          operators.cpp run.cpp sentry.cpp session.cpp settings.cpp
-  CUDA_SOURCES cuda_sentry.cu
+  SOURCES blame.cpp call.cpp cases.cpp extract.cpp hooks.cpp inspector.cpp journal.cpp operators.cpp
+          process_report.cpp run.cpp scanner.cpp session.cpp settings.cpp
+  CUDA_SOURCES cuda_scanner.cu
   USES attn_trial attn_device attn_io attn_judge attn_runner attn_report)
 
 add_library(attn_check_preload MODULE preload.c)

@@ -3,7 +3,7 @@
 // The words for what went wrong in a call.
 
 #include "capture/journal.hpp"
-#include "capture/sentry.hpp"
+#include "capture/scanner.hpp"
 
 namespace attn::capture {
 

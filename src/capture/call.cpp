@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "core/reject.hpp"
+#include "core/text.hpp"
 
 namespace attn::capture {
 namespace {
@@ -75,7 +76,17 @@ std::optional<double> Call::stated(const Option& option) const {
 
 std::string title_of(const Call& call) {
   if (call.number < 0) return "a backward call whose forward call is not known";
-  return fmt::format("call {} ({})", call.number, name_of(call.pass()));
+  std::string place = call.place.module.empty() ? "" : " in " + call.place.module.text();
+  if (call.place.step >= 0) place += fmt::format(" at step {}", call.place.step);
+  return fmt::format("call {} ({}{}{})", call.number, name_of(call.pass()), place.empty() ? "" : ",", place);
+}
+
+std::optional<Where> Place::where() const {
+  if (module.empty() && step < 0 && stack.empty()) return std::nullopt;
+  Where found{module.text(), step < 0 ? std::nullopt : std::optional(step)};
+  for (const std::string_view frame : parts_of(stack.letters.data(), '\n'))
+    found.stack.emplace(found.stack.begin(), frame);
+  return found;
 }
 
 Problem problem_of(const Call& call, const Tensors& tensors) {

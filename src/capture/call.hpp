@@ -14,10 +14,11 @@ inline constexpr Role kSeed = Role::dropout_keep;
 inline constexpr Role kSeedOffset = Role::workspace;
 
 /// A text of bounded length. A longer one is cut.
-struct Label {
-  std::array<char, 256> letters{};
+template <size_t kSize = 256>
+struct Text {
+  std::array<char, kSize> letters{};
 
-  Label& operator=(std::string_view text) {
+  Text& operator=(std::string_view text) {
     letters[text.copy(letters.data(), letters.size() - 1)] = '\0';
     return *this;
   }
@@ -25,11 +26,24 @@ struct Label {
   bool empty() const { return letters[0] == '\0'; }
 };
 
+using Label = Text<>;
+
+/// A Where, in a form that can be kept as bytes.
+struct Place {
+  Label module;
+  int64_t step = -1;
+  Text<1024> stack;  ///< One frame in each line, innermost first.
+
+  std::optional<Where> where() const;
+};
+
 /// One pass of one attention call in the watched program.
 struct Call {
   Label name;
   Label kernel;              ///< What `check --kernel` would call it, if anything.
   Label unmodelled;          ///< An argument that changes the result, and that a Problem cannot state.
+  Label doubted;             ///< An argument that is set, and may change the result.
+  Place place;               ///< Of the forward call.
   bool is_function = false;  ///< Seen by `watch`, not as an operator.
   bool backward = false;
   int64_t number = -1;  ///< Of the forward call; -1 for a backward call whose forward is not known.
@@ -65,7 +79,7 @@ struct Call {
 };
 static_assert(std::is_trivially_copyable_v<Call>, "a journal keeps a call as its bytes");
 
-/// "call 14 (forward)"
+/// "call 14 (forward)", or "call 14 (forward, in blocks.2.attn at step 3)"
 std::string title_of(const Call& call);
 
 /// The sizes are those of `tensors`, which may be a part of the call's. Their index tables and dropout state

@@ -77,6 +77,9 @@ std::filesystem::path save_call(const Settings& settings, const Call& call, cons
                           {"pass", name_of(call.pass())},
                           {"device", name_of(call.device)}};
   if (rank) contents.environment["rank"] = std::to_string(*rank);
+  if (!call.place.module.empty()) contents.environment["module"] = call.place.module.text();
+  if (call.place.step >= 0) contents.environment["step"] = std::to_string(call.place.step);
+  if (!call.place.stack.empty()) contents.environment["stack"] = call.place.stack.text();
 
   const QuietWrites quiet;
   return write_new_case(
@@ -91,6 +94,7 @@ Finding finding_about(const Call& call, std::optional<int64_t> rank, Code code, 
   finding.key = rank ? fmt::format("{} on rank {}", name_of(call.pass()), *rank) : name_of(call.pass());
   if (call.number >= 0) finding.call = call.number;
   finding.rank = rank;
+  finding.where = call.place.where();
   finding.pass = call.pass();
   return finding;
 }

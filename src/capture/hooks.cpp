@@ -4,6 +4,7 @@
 #include <pthread.h>
 
 #include <algorithm>
+#include <sstream>
 
 #include "capture/operators.hpp"
 #include "capture/quiet.hpp"
@@ -22,6 +23,7 @@ struct Process {
 // Neither is ever destroyed, since operators run during exit too.
 std::atomic<const Settings*> current_settings = nullptr;
 Process* const process = new Process;
+std::atomic<Locator> current_locator = nullptr;
 
 /// Attention calls that are open on this thread. One call passes through up to three operators.
 thread_local int depth = 0;
@@ -58,7 +60,7 @@ void guarded(const std::function<void()>& work) noexcept {
       work();
     } catch (const std::exception& error) {
       if (const auto current = session())
-        current->chronicle().apologise(fmt::format("watching failed: {}", error.what()));
+        current->process_report().doubt(fmt::format("watching failed: {}", error.what()));
     }
   } catch (...) {  // NOLINT(bugprone-empty-catch): with no memory even to say so, the program still goes on.
   }
@@ -77,6 +79,20 @@ int32_t wants(const char* name) {
   return find_operator(text) != nullptr || sounds_like_attention(text) ? 1 : 0;
 }
 
+Place locate() {
+  Place place;
+  const Locator locator = current_locator;
+  if (locator == nullptr) return place;
+  std::array<char, sizeof(Place)> answer{};
+  locator(answer.data(), answer.size());
+  std::istringstream lines(answer.data());
+  std::string text;
+  if (!std::getline(lines, text) || !(lines >> place.step)) return {};
+  place.module = text;
+  if (std::getline(lines >> std::ws, text, '\0')) place.stack = text;
+  return place;
+}
+
 void watch(Open& open, const AttnSeenCall& seen, bool backward) {
   std::optional<Call> call;
   try {
@@ -84,6 +100,7 @@ void watch(Open& open, const AttnSeenCall& seen, bool backward) {
   } catch (const Inconclusive& obstacle) {
     return open.session->pass_over(backward, fmt::format("they came with {}", obstacle.what()));
   }
+  if (!backward) call->place = locate();
   open.watched = open.session->begin(*call);
   finish_at_exit(call->device.is_cuda());
 }
@@ -122,12 +139,12 @@ std::unique_ptr<Open> open_call(const AttnSeenCall& seen) {
 }
 
 void close_call(Open& open, std::span<const AttnSeenValue> results) {
-  Chronicle& chronicle = open.session->chronicle();
+  ProcessReport& process_report = open.session->process_report();
   depth -= open.holds_depth ? 1 : 0;
   functions_open -= open.holds_depth && open.known == nullptr ? 1 : 0;
   if (!open.suspect.empty() && calls_begun == open.calls_before) {
-    chronicle.count(kBlindSpots,
-                    open.suspect + " sounds like attention, but is not known: --watch can wrap its caller");
+    process_report.count(
+        kBlindSpots, open.suspect + " sounds like attention, but is not known: --watch can wrap its caller");
   }
   if (open.is_nested && open.known != nullptr && results.size() > 1) open.session->ignore(results[1].storage);
   if (!open.watched) return;
@@ -139,8 +156,8 @@ void close_call(Open& open, std::span<const AttnSeenValue> results) {
     }
   }
   if (open.known != nullptr && open.known->kernel == "torch:math") {
-    chronicle.count(kBlindSpots,
-                    "PyTorch's math back end has no backward operator, so only its forward pass is watched");
+    process_report.count(
+        kBlindSpots, "PyTorch's math back end has no backward operator, so only its forward pass is watched");
   }
   open.session->end(*open.watched, results.empty());
 }
@@ -187,6 +204,8 @@ void finish_watching(bool for_good) noexcept {
 
 bool is_watching() noexcept { return current_settings != nullptr; }
 
+void set_locator(Locator locator) noexcept { current_locator = locator; }
+
 const AttnObserverHooks& observer_hooks() {
   static constexpr AttnObserverHooks kHooks{wants, begin, end};
   return kHooks;
@@ -196,11 +215,12 @@ void take_note(std::string_view kind, const char* text) noexcept {
   guarded([&] {
     const std::shared_ptr<Session> current = session();
     if (!current) return;
-    Chronicle& chronicle = current->chronicle();
-    if (kind == "blind") chronicle.count(kBlindSpots, text);
-    if (kind == "assume") chronicle.edit([&](Report& report) { report.assume(text); });
-    if (kind == "doubt") chronicle.apologise(text);
-    if (kind == "rank") chronicle.set_rank(std::stoll(text));
+    ProcessReport& process_report = current->process_report();
+    if (kind == "blind") process_report.count(kBlindSpots, text);
+    if (kind == "unseen" && depth == 0) process_report.count(kUnseen, text);
+    if (kind == "assume") process_report.edit([&](Report& report) { report.assume(text); });
+    if (kind == "doubt") process_report.doubt(text);
+    if (kind == "rank") process_report.set_rank(std::stoll(text));
     if (kind == "scaler" || kind == "step") current->notice_scaler(kind == "step");
   });
 }

@@ -16,8 +16,13 @@ bool is_watching() noexcept;
 
 const AttnObserverHooks& observer_hooks();
 
-/// What the Python side has seen. `kind` is "blind" (with what), "assume" or "doubt" (with a sentence),
-/// "rank" (with a number), "scaler" or "step".
+/// Tells where the calling thread is, as its module, its step and its frames, each in a line of `text`.
+using Locator = void (*)(char* text, size_t size);
+/// It is asked at each forward call, until null takes its place.
+void set_locator(Locator locator) noexcept;
+
+/// What the Python side has seen. `kind` is "blind" or "unseen" (with what), "assume" or "doubt" (with a
+/// sentence), "rank" (with a number), "scaler" or "step".
 void take_note(std::string_view kind, const char* text) noexcept;
 
 }  // namespace attn::capture

@@ -13,8 +13,8 @@
 namespace attn::capture {
 namespace {
 
-constexpr int64_t kHeadBytes = 64 << 10;  // A multiple of every page size.
-constexpr size_t kReportBytes = 29 << 10;
+constexpr int64_t kHeadBytes = 128 << 10;  // A multiple of every page size.
+constexpr size_t kReportBytes = 58 << 10;
 
 }  // namespace
 

@@ -16,7 +16,7 @@ enum {
 
 /* An argument or a result. */
 typedef struct AttnSeenValue {
-  const char* name; /* NULL if it is known by its position. */
+  const char* name; /* NULL if it is known by its position. After a "?": it is set, and not understood. */
   int32_t kind;
   double number;
   void* data;

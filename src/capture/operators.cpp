@@ -283,6 +283,7 @@ Call read_call(const AttnSeenCall& seen, const Operator* known) {
   PerRole<const AttnSeenValue*> given;
   for (const AttnSeenValue& value : std::span(seen.arguments, seen.count)) {
     const std::string_view name = value.name;
+    if (name.starts_with('?')) call.doubted = name.substr(1);
     if (value.kind == ATTN_SEEN_NUMBER) read_option(call, name, value.number);
     if (value.kind == ATTN_SEEN_NUMBER || value.kind == ATTN_SEEN_NOTHING) continue;
     if (is_among(name, kSlotMovers)) throw Inconclusive("the argument " + std::string(name));

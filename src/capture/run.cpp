@@ -3,11 +3,13 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <ranges>
 
 #include "capture/blame.hpp"
-#include "capture/lockstep.hpp"
+#include "capture/inspector.hpp"
 #include "core/error.hpp"
 #include "core/text.hpp"
+#include "io/interpret/fields.hpp"
 #include "report/merge.hpp"
 #include "runner/process.hpp"
 
@@ -69,8 +71,9 @@ void state_limits(const Settings& settings, int64_t unread, Report& report) {
   int64_t& unwatched = coverage.counts["unwatched"] = unread;
   for (const auto& [why, count] : values_of(kUnwatched)) {
     unwatched += count;
-    report.assume(fmt::format("{} not watched: {}", counted(count, "call"), why));
+    report.doubt(fmt::format("{} not watched: {}", counted(count, "call"), why));
   }
+  for (const auto& [what, count] : values_of(kUnseen)) report.doubt("attention ran unseen: " + what);
   for (const auto& [what, count] : values_of(kBlindSpots)) {
     report.assume(fmt::format("blind spot{}: {}",
                               count > 1 ? fmt::format(" ({} times)", with_commas(count)) : "", what));
@@ -105,6 +108,13 @@ void summarise(const Settings& settings, Report& report) {
   if (settings.verify > 0) report.summary += fmt::format(", {} verified", with_commas(counts["verified"]));
   if (counts["unwatched"] > 0)
     report.summary += fmt::format(", {} not watched", with_commas(counts["unwatched"]));
+  if (const auto modules = report.coverage.values.find(kVerifiedModules);
+      modules != report.coverage.values.end()) {
+    const auto names = modules->second | std::views::keys;
+    report.results.push_back(
+        {"verified", fmt::format("in {}: {}", counted(std::ssize(modules->second), "module"),
+                                 first_few({names.begin(), names.end()}))});
+  }
   if (!settings.calls.empty() && counts["dumped"] > 0) {
     report.results.push_back(
         {"dumped", fmt::format("{} in {}", counted(counts["dumped"], "case file"), settings.out.string())});

@@ -25,28 +25,29 @@ bool is_same_memory(const TensorView& a, const TensorView& b) {
 }  // namespace
 
 Session::Session(Settings settings)
-    : settings_(std::move(settings)), chronicle_(settings_), lockstep_(settings_, chronicle_) {}
+    : settings_(std::move(settings)), process_report_(settings_), inspector_(settings_, process_report_) {}
 
-bool Session::enrol(Watched& watched) {
+bool Session::number_call(Watched& watched) {
   Call& call = watched.call;
   const std::lock_guard lock(mutex_);
   if (!call.backward) {
     call.number = next_number_++;
-    watched.kinship.memory = static_cast<int>(call.number % kMemories);
+    watched.link.memory = static_cast<int>(call.number % kMemories);
   } else if (const auto found = forwards_.find(call.pair); found != forwards_.end()) {
     const Forward& forward = found->second;
     if (forward.number < 0) return false;
     call.number = forward.number;
-    const auto post = posts_.find(key_of(call.device));
-    if (post != posts_.end() && forward.sentry == post->second.sentry.get() &&
+    call.place = forward.place;
+    const auto state = devices_.find(key_of(call.device));
+    if (state != devices_.end() && forward.scanner == state->second.scanner.get() &&
         next_number_ - call.number < kMemories) {
-      watched.kinship.memory = static_cast<int>(call.number % kMemories);
+      watched.link.memory = static_cast<int>(call.number % kMemories);
       // Recomputed, offloaded or passed around a ring, an input is new memory and may rightly hold other
       // bits.
       for (int i = 0; i < 3; ++i) {
         const bool same = forward.storages[i] == call.storages.items[i] &&
                           is_same_memory(forward.inputs[i], call.tensors.items[i]);
-        watched.kinship.compared |= same ? 1U << i : 0;
+        watched.link.compared |= same ? 1U << i : 0;
       }
     }
   }
@@ -66,19 +67,19 @@ void Session::remember(uint64_t pair, const Forward& forward) {
 
 void Session::ignore(uint64_t pair) { remember(pair, {}); }
 
-Sentry* Session::sentry_for(DeviceId device) {
+AsyncScanner* Session::scanner_for(DeviceId device) {
   const std::lock_guard lock(mutex_);
-  Post& post = posts_[key_of(device)];
-  if (!post.obstacle.empty()) throw Inconclusive(post.obstacle);
-  if (post.sentry) return post.sentry.get();
+  DeviceState& state = devices_[key_of(device)];
+  if (!state.obstacle.empty()) throw Inconclusive(state.obstacle);
+  if (state.scanner) return state.scanner.get();
   try {
-    post.sentry = post_sentry(device, settings_.max_dump);
+    state.scanner = make_scanner(device, settings_.max_dump);
   } catch (const Inconclusive& error) {
-    post.obstacle = error.what();
+    state.obstacle = error.what();
     throw;
   }
   if (device.is_cuda() && !reader_.joinable()) start_reader();
-  return post.sentry.get();
+  return state.scanner.get();
 }
 
 void Session::start_reader() {
@@ -102,61 +103,64 @@ bool Session::attempt(const Call& call, const std::function<void()>& work) {
   } catch (const DeviceFault& fault) {
     why = fmt::format("the GPU had faulted: {}", fault.what());
     const std::lock_guard lock(mutex_);
-    posts_[key_of(call.device)].obstacle = why;
+    devices_[key_of(call.device)].obstacle = why;
   } catch (const std::exception& error) {
     why = error.what();
   }
-  chronicle_.count(kUnwatched, why);
-  chronicle_.apologise("some calls could not be watched: " + why);
+  process_report_.count(kUnwatched, why);
+  process_report_.doubt("some calls could not be watched: " + why);
   return false;
 }
 
 std::optional<Session::Watched> Session::begin(const Call& call) {
   Watched watched{call};
-  if (!enrol(watched)) return std::nullopt;
-  chronicle_.count(kOperators, call.name.text());
+  if (!number_call(watched)) return std::nullopt;
+  process_report_.count(kOperators, call.name.text());
   if (watched.call.number < 0) {
-    chronicle_.count(kBlindSpots,
-                     "a backward call could not be matched to its forward call, so it has no number, and was "
-                     "only scanned");
+    process_report_.count(
+        kBlindSpots,
+        "a backward call could not be matched to its forward call, so it has no number, and was "
+        "only scanned");
   }
   if (is_recording(call.device, call.stream)) {
-    chronicle_.count(kUnwatched, "they were recorded into a CUDA graph, whose replays run unseen");
+    process_report_.count(kUnwatched, "they were recorded into a CUDA graph, whose replays run unseen");
     return watched;
   }
   attempt(watched.call, [&] {
     {
       const std::lock_guard lock(mutex_);
-      const std::string& obstacle = posts_[key_of(call.device)].obstacle;
+      const std::string& obstacle = devices_[key_of(call.device)].obstacle;
       if (!obstacle.empty()) throw Inconclusive(obstacle);
     }
-    if (lockstep_.guards(watched.call)) lockstep_.before(watched.call);
-    Sentry* sentry = sentry_for(call.device);
-    watched.slot = sentry->before(watched.call, watched.kinship);
-    watched.sentry = sentry;
+    if (inspector_.guards(watched.call)) inspector_.before(watched.call);
+    AsyncScanner* scanner = scanner_for(call.device);
+    watched.slot = scanner->before(watched.call, watched.link);
+    watched.scanner = scanner;
   });
   return watched;
 }
 
-void Session::end(const Watched& watched, bool threw) {
+void Session::end(Watched watched, bool threw) {
   const Call& call = watched.call;
-  Forward forward{call.number};
+  Forward forward{.number = call.number, .place = call.place};
+  watched.lacks_result = !threw && !call.backward && !call.tensors[Role::out];
   const auto conclude = [&] {
-    if (lockstep_.guards(call)) lockstep_.after(call, threw);
+    if (inspector_.guards(call)) inspector_.after(call, threw);
     if (call.is_function && is_recording(call.device, call.stream))
       throw Inconclusive("a CUDA graph began inside them");
-    watched.sentry->after(call, watched.slot, watched.kinship, chronicle_.has_scaler());
-    forward.sentry = watched.sentry;
+    watched.scanner->after(call, watched.slot, watched.link, process_report_.has_scaler());
+    forward.scanner = watched.scanner;
     {
       const std::lock_guard lock(mutex_);
       waiting_.push_back(watched);
-      ++std::atomic_ref(chronicle_.journal().facts().unread);
+      ++std::atomic_ref(process_report_.journal().facts().unread);
     }
-    if (!threw) lockstep_.examine(call);
-    if (call.device.is_cuda() && lockstep_.guards(call)) lockstep_.wait(call);
+    if (watched.lacks_result) process_report_.count(kUnwatched, "their result could not be read");
+    if (!threw) inspector_.examine(call);
+    if (call.device.is_cuda() && inspector_.guards(call)) inspector_.wait(call);
   };
-  if (watched.sentry != nullptr && attempt(call, conclude) &&
-      (!call.device.is_cuda() || lockstep_.guards(call))) {
+  if (watched.scanner != nullptr && attempt(call, conclude) &&
+      (!call.device.is_cuda() || inspector_.guards(call))) {
     read_outcomes();
   }
   if (call.backward) return;
@@ -168,43 +172,43 @@ void Session::end(const Watched& watched, bool threw) {
 }
 
 void Session::pass_over(bool backward, const std::string& why) {
-  chronicle_.count(kUnwatched, why);
+  process_report_.count(kUnwatched, why);
   const std::lock_guard lock(mutex_);
   next_number_ += backward ? 0 : 1;
 }
 
 void Session::notice_scaler(bool ends_step) {
-  chronicle_.notice_scaler(false);
+  process_report_.notice_scaler(false);
   if (!ends_step) return;
   std::unique_lock lock(mutex_);
   if (!waiting_.empty()) {
-    if (waiting_.back().sentry != nullptr) waiting_.emplace_back();
+    if (waiting_.back().scanner != nullptr) waiting_.emplace_back();
     return;
   }
   lock.unlock();
-  chronicle_.notice_scaler(true);
+  process_report_.notice_scaler(true);
 }
 
 bool Session::read_outcomes() {
   const std::lock_guard reading(reading_);
-  Journal::Facts& facts = chronicle_.journal().facts();
+  Journal::Facts& facts = process_report_.journal().facts();
   for (bool any = false;; any = true) {
     std::unique_lock lock(mutex_);
     if (waiting_.empty()) return any;
     const Watched& next = waiting_.front();  // A deque keeps it in place while others are added.
     lock.unlock();
-    if (next.sentry == nullptr) {
-      chronicle_.notice_scaler(true);
-    } else if (const std::optional<Outcome> outcome = next.sentry->outcome(next.call, next.slot)) {
-      ++facts.read[next.call.backward ? 1 : 0];
+    if (next.scanner == nullptr) {
+      process_report_.notice_scaler(true);
+    } else if (const std::optional<Outcome> outcome = next.scanner->outcome(next.call, next.slot)) {
+      facts.read[next.call.backward ? 1 : 0] += next.lacks_result ? 0 : 1;
       --std::atomic_ref(facts.unread);
       try {
-        chronicle_.record(next.call, *outcome);
+        process_report_.record(next.call, *outcome);
       } catch (const std::exception& error) {
-        chronicle_.apologise(
+        process_report_.doubt(
             fmt::format("{} went wrong, but could not be reported: {}", title_of(next.call), error.what()));
       }
-      next.sentry->release(next.slot, *outcome);
+      next.scanner->release(next.slot, *outcome);
     } else {
       return any;
     }
@@ -214,7 +218,7 @@ bool Session::read_outcomes() {
 }
 
 void Session::finish() {
-  lockstep_.land();
+  inspector_.land();
   auto deadline = std::chrono::steady_clock::now() + kPatience;
   for (; !gave_up_; std::this_thread::sleep_for(1ms)) {
     if (read_outcomes()) deadline = std::chrono::steady_clock::now() + kPatience;
@@ -222,18 +226,18 @@ void Session::finish() {
     if (waiting_.empty()) break;
     const Watched next = waiting_.front();
     lock.unlock();
-    if (next.sentry == nullptr || (std::chrono::steady_clock::now() < deadline && next.sentry->is_alive()))
+    if (next.scanner == nullptr || (std::chrono::steady_clock::now() < deadline && next.scanner->is_alive()))
       continue;
     if (read_outcomes()) continue;  // What came just before a fault.
     gave_up_ = true;
-    const std::optional<int64_t> rank = chronicle_.rank();
+    const std::optional<int64_t> rank = process_report_.rank();
     const Note note{"stopped",
                     fmt::format("{} is the first that the GPU{} did not finish", title_of(next.call),
                                 rank ? fmt::format(" of rank {}", *rank) : "")};
-    chronicle_.edit([&](Report& report) { report.results.push_back(note); });
+    process_report_.edit([&](Report& report) { report.results.push_back(note); });
   }
   read_outcomes();
-  chronicle_.publish();
+  process_report_.publish();
 }
 
 }  // namespace attn::capture

@@ -4,30 +4,31 @@
 #include <thread>
 #include <unordered_map>
 
-#include "capture/lockstep.hpp"
+#include "capture/inspector.hpp"
 
 namespace attn::capture {
 
-/// The watching of one process: it numbers the calls, pairs the passes, and reads the sentries' outcomes.
+/// The watching of one process: it numbers the calls, pairs the passes, and reads the scanners' outcomes.
 class Session {
  public:
   /// A call between its launch and its outcome.
   struct Watched {
     Call call;
-    Sentry* sentry = nullptr;  ///< Null if it is not scanned.
+    AsyncScanner* scanner = nullptr;  ///< Null if it is not scanned.
     int slot = 0;
-    Kinship kinship;
+    ForwardLink link;
+    bool lacks_result = false;  ///< It gave one that could not be read.
   };
 
   /// Throws Inconclusive.
   explicit Session(Settings settings);
 
-  Chronicle& chronicle() { return chronicle_; }
+  ProcessReport& process_report() { return process_report_; }
 
   /// Nothing for the backward call of a forward call that was part of another.
   std::optional<Watched> begin(const Call& call);
   /// `watched.call` has its results by now, unless it threw.
-  void end(const Watched& watched, bool threw);
+  void end(Watched watched, bool threw);
   /// Counts a call that cannot be read.
   void pass_over(bool backward, const std::string& why);
   /// A forward call inside a watched function. Its backward call will be inside that function's.
@@ -40,19 +41,20 @@ class Session {
  private:
   struct Forward {
     int64_t number = -1;  ///< -1 for an ignored one.
-    Sentry* sentry = nullptr;
+    AsyncScanner* scanner = nullptr;
     std::array<TensorView, 3> inputs;
     std::array<uint64_t, 3> storages{};
+    Place place;
   };
-  struct Post {
-    std::unique_ptr<Sentry> sentry;
+  struct DeviceState {
+    std::unique_ptr<AsyncScanner> scanner;
     std::string obstacle;  ///< Why the device is not watched, or no longer.
   };
 
   /// Returns whether the call is to be watched.
-  bool enrol(Watched& watched);
+  bool number_call(Watched& watched);
   void remember(uint64_t pair, const Forward& forward);
-  Sentry* sentry_for(DeviceId device);
+  AsyncScanner* scanner_for(DeviceId device);
   /// Returns whether `work` ended well. Otherwise the call is counted as unwatched.
   bool attempt(const Call& call, const std::function<void()>& work);
   void start_reader();
@@ -60,16 +62,16 @@ class Session {
   bool read_outcomes();
 
   Settings settings_;
-  Chronicle chronicle_;
-  Lockstep lockstep_;
+  ProcessReport process_report_;
+  Inspector inspector_;
 
   std::mutex mutex_;  ///< For the members up to `waiting_`.
   int64_t next_number_ = 0;
   int64_t next_turn_ = 0;
-  std::map<int, Post> posts_;  ///< By GPU, or -1.
+  std::map<int, DeviceState> devices_;  ///< By GPU, or -1.
   std::unordered_map<uint64_t, Forward> forwards_;
   std::deque<uint64_t> pairs_;  ///< The keys of `forwards_`, oldest first.
-  /// In the order of their launches. One without a sentry marks the end of a scaler's step.
+  /// In the order of their launches. One without a scanner marks the end of a scaler's step.
   std::deque<Watched> waiting_;
 
   std::atomic<bool> gave_up_ = false;  ///< On the outcomes of a GPU that faulted or hangs.

@@ -113,7 +113,28 @@ class Audit {
     for (const Trial& trial : pinned_trials(space_, options_.seed)) {
       if (leads() && space_.admits(trial) && !stops_at_error()) investigator_.run(trial);
     }
+    run_workloads();
     run_cases(plan);
+  }
+
+  void run_workloads() {
+    for (const Case& subject : options_.workloads) {
+      if (!leads() || stops_at_error()) return;
+      const Trial trial{.subject = subject,
+                        .natural_order = space_.abilities.natural_order(),
+                        .mask_reading = MaskReading::on_mismatch};
+      const std::optional<std::string> limit = broken_limit(space_.declared, trial);
+      if (limit || !options_.pins.allow(subject.problem)) {
+        report_.assume("some of the task's workloads are left out: " +
+                       limit.value_or("a flag rules them out"));
+        continue;
+      }
+      const Observation observation = investigator_.run(trial);
+      if (observation.outcome != Outcome::called)
+        report_.doubt(
+            fmt::format("a workload was not judged ({}): {}", describe(subject.problem), observation.reason));
+      report_.coverage.counts["workloads"] += observation.outcome == Outcome::called ? 1 : 0;
+    }
   }
 
   /// Each stored trial shows its fault at the size that the baseline holds, or shows that it is fixed.

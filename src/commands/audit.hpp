@@ -7,6 +7,7 @@ namespace attn {
 
 struct AuditOptions {
   Pins pins;
+  std::vector<Case> workloads;  ///< A task's own. Each must be judged.
   ProbeChoice probes;
   uint64_t seed = 0;
   /// Without either of these two the plan is finished, and what is left of a minute goes to random cases.

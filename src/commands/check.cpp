@@ -118,15 +118,18 @@ Trial trial_for_flags(Session& session, const Pins& pins, uint64_t seed) {
       4,
       256,
       256};
+  keep_within(abilities.limits, problem);
   pins.apply_to(problem, 0);
   problem.dropout_seed = mix(seed) >> 2;
   validate(problem);
   const bool paged = abilities.requires_that(ATTN_NEEDS_PAGED);
   const bool varlen = abilities.requires_that(ATTN_NEEDS_VARLEN);
   Random random(seed);
+  const int64_t usual_page = abilities.limits.page > 0 ? abilities.limits.page : 256;
+  const int64_t page_size = pins.page_sizes.empty() ? usual_page : pins.page_sizes[0];
   if (paged || varlen)
-    pack(problem, {.queries = varlen, .keys = varlen && !paged, .page_size = paged ? 256 : 0}, abilities,
-         random);
+    pack(problem, {.queries = varlen, .keys = varlen && !paged, .page_size = paged ? page_size : 0},
+         abilities, random);
   declare_built_in(session.supervisor, problem, session.report);
   follow_conventions(session.supervisor, pins.flags(), problem, session.report);
   session.report.assume("the inputs are generated: " + describe(problem));

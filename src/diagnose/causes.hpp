@@ -34,6 +34,8 @@ void try_finite_logits(Refit& refit);
 /// The right values of the focus's result, in other places or with other factors. The others do not count.
 std::optional<Diagnosis> find_pattern(const Refit& refit);
 void try_rounded_operands(Refit& refit);
+/// Operands in 8 bits, where the problem's have more. That is no shortcut, but a fault.
+void try_narrow_operands(Refit& refit);
 void try_truncation(Refit& refit);
 /// These explain no error value for value, so they come only when nothing else fits.
 void try_wider_allowances(Refit& refit);

@@ -72,7 +72,7 @@ std::optional<Diagnosis> diagnose(Device& device, const Problem& problem, const 
   if (!had_work_left) try_each({try_rounded_operands});
   try_each({try_truncation});
   refit.settle();
-  if (!refit.answer()) try_each({try_wider_allowances});
+  if (!refit.answer()) try_each({try_narrow_operands, try_wider_allowances});
 
   // Passes that round differently scale each row's gradients, all alike where the logits are alike.
   std::optional<Diagnosis> answer = refit.answer() ? refit.answer() : find_pattern(refit);

@@ -90,12 +90,13 @@ void round_scaled(Reading& r, Role role, double factor, double used) {
 std::vector<Rounding> operand_roundings(const Problem& problem) {
   if (size_of(problem.dtype) == 2 && problem.softmax_scale() != 0) return scaled_operands(problem);
   if (problem.dtype != DType::f32) return {};
-  return {narrow_operands(Cause::tf32, "the products are in TF32: their operands are rounded to 11 bits",
-                          0x1p-11, to_tf32<0x1000>),
-          narrow_operands(Cause::tf32, "the products are in TF32: their operands are cut to 11 bits", 0x1p-10,
-                          to_tf32<0>),
-          narrow_operands(Cause::inputs_in_16_bits, "the inputs are rounded to bf16", 0x1p-8,
-                          [](double x) { return round_to(DType::bf16, x); })};
+  return {
+      narrow_operands(Cause::tf32, "the products are in TF32 or fp16: their operands are rounded to 11 bits",
+                      0x1p-11, to_tf32<0x1000>),
+      narrow_operands(Cause::tf32, "the products are in TF32: their operands are cut to 11 bits", 0x1p-10,
+                      to_tf32<0>),
+      narrow_operands(Cause::inputs_in_16_bits, "the inputs are rounded to bf16", 0x1p-8,
+                      [](double x) { return round_to(DType::bf16, x); })};
 }
 
 // With P, D and the LSE of the backward pass's own scores, and D0 and LSE0 of the forward pass's:

@@ -130,10 +130,10 @@ void try_fitted_scale(Refit& refit, const std::optional<Diagnosis>& also, const 
   reading.problem.scale = best.scale;
   if (refit.is_promising(reading)) {
     if (!also && std::abs(best.scale) < 1e-4 * std::abs(asked)) {
-      refit.offer(
-          {Cause::levelled_logits,
-           matches("in which all keys weigh the same, as after a clamp of the logits or a scale of 0")},
-          [](Reading& r) { r.problem.scale = 0; });
+      refit.offer({Cause::levelled_logits,
+                   "the result is the mean of V: all keys weigh the same, as after a clamp of the logits or "
+                   "a scale of 0"},
+                  [](Reading& r) { r.problem.scale = 0; });
     }
     ScaleFit::is_as_good(start, best) ? offer(start.scale, meaning) : offer(fit.shortest(best), "");
   }

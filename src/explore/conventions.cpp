@@ -55,7 +55,47 @@ std::optional<Alignment> find_alignment(Runner& runner, const Problem& like) {
   return found;
 }
 
+bool takes_other_v_dim(Runner& runner, Trial trial) {
+  Problem& p = trial.problem();
+  for (const auto& [head_dim, v_dim] : {std::array{p.head_dim, p.head_dim / 2}, {192, 128}}) {
+    p.head_dim = head_dim;
+    p.v_dim = std::max<int64_t>(v_dim, 1);
+    const Observation observation = runner.run(trial);
+    if (observation.outcome != Outcome::refused) return observation.passed();
+  }
+  return false;
+}
+
+/// Whether it treats the mask as one of the other kind, or cannot work with it.
+bool mistakes_kind(Runner& runner, Trial trial, const Option& kind) {
+  trial = cut_down(trial, 32, runner.abilities());  // A larger bias holds a 0, which a boolean mask hides.
+  kind.usual(trial.problem());
+  trial.subject.recipe.mask = &kind == &kBooleanMask ? MaskPattern::random : MaskPattern::none;
+  const Observation observation = runner.run(trial);
+  if (!observation.finding) return observation.outcome != Outcome::called;
+  const std::optional<Cause> cause = observation.finding->fit;
+  return observation.finding->code == Code::exception ||
+         (cause && cause == parse_cause(&kind == &kBooleanMask ? "mask-added" : "bias-ignored"));
+}
+
 }  // namespace
+
+void settle_guesses(Runner& runner, const Pins& pins, const Problem& plain, Report& report) {
+  Abilities& abilities = runner.abilities();
+  const Trial trial{.subject = {plain}, .natural_order = abilities.natural_order()};
+  const auto is_open = [&](uint64_t feature) {
+    return (abilities.guessed & abilities.features & feature) != 0;
+  };
+  if (is_open(ATTN_V_DIM) && pins.v_dims.empty() && plain.v_dim == plain.head_dim &&
+      !takes_other_v_dim(runner, trial))
+    abilities.features &= ~uint64_t{ATTN_V_DIM};
+  if (!is_open(ATTN_BIAS) || !is_open(ATTN_BOOL_MASK)) return;
+  const bool is_boolean = mistakes_kind(runner, trial, kBias);
+  if (is_boolean == mistakes_kind(runner, trial, kBooleanMask)) return;
+  abilities.features &= ~(is_boolean ? uint64_t{ATTN_BIAS | ATTN_BIAS_GRADIENT} : uint64_t{ATTN_BOOL_MASK});
+  report.assume(
+      fmt::format("the function was seen to take only {} masks", is_boolean ? "boolean" : "additive"));
+}
 
 void declare_built_in(Runner& runner, const Problem& problem, Report& report) {
   Abilities& abilities = runner.abilities();

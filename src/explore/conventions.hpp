@@ -2,6 +2,7 @@
 
 // What a kernel leaves unsaid, and is then held to.
 
+#include "explore/pins.hpp"
 #include "trial/runner.hpp"
 
 namespace attn {
@@ -13,5 +14,9 @@ void declare_built_in(Runner& runner, const Problem& problem, Report& report);
 /// that declares no alignment is tried with both, on problems like this one, and held to the one that it fits
 /// fully. Returns false if it fits neither; the problem then has the nearer one.
 bool follow_conventions(Runner& runner, const ProblemFlags& stated, Problem& problem, Report& report);
+
+/// Tries each feature that is only guessed on the plain problem, and takes away those that the function was
+/// evidently not written for.
+void settle_guesses(Runner& runner, const Pins& pins, const Problem& plain, Report& report);
 
 }  // namespace attn

@@ -104,7 +104,10 @@ Packing draw_packing(const Space& space, const Probe& probe, Random& random) {
   if (on(ATTN_VARLEN, ATTN_NEEDS_VARLEN, probe.at_edges ? 35 : 14)) {
     // Engines pad the tokens to a fixed number. That is no ordinary call, though.
     const bool spare = probe.name != kReferenceProbe && random.percent(probe.at_edges ? 80 : 40);
-    return {.queries = true, .keys = true, .spare_rows = spare ? random.pick({1, 2, 70}) : 0};
+    return {.queries = true,
+            .keys = true,
+            .used_keys = abilities.requires_that(ATTN_NEEDS_VARLEN) && on(ATTN_SEQUSED, 0, 15),
+            .spare_rows = spare ? random.pick({1, 2, 70}) : 0};
   }
   return {.used_keys = on(ATTN_SEQUSED, 0, 4)};
 }
@@ -137,6 +140,7 @@ void fit_work(Problem& p, double most_work, const Abilities& abilities) {
 
 void complete(Problem& p, const Packing& packing, const Space& space, Random& random) {
   const DType drawn = p.dtype;
+  keep_within(space.abilities.limits, p);
   space.pins.apply_to(p, random.next());
   if (p.bias == drawn) p.bias = p.dtype_of(Role::out);
   if (!space.pins.kv_lens.empty() && space.pins.shapes.empty() &&

@@ -38,7 +38,7 @@ std::vector<Pins> Pins::one_value_each() const {
       ((has_new = has_new || turn < lists.size()), ...);
       ((lists = lists.empty() ? lists : std::vector{lists[turn % lists.size()]}), ...);
     };
-    narrow(pins.shapes, pins.kv_lens, pins.kv_heads, pins.head_dims, pins.v_dims, pins.dtypes);
+    narrow(pins.shapes, pins.kv_lens, pins.heads, pins.kv_heads, pins.head_dims, pins.v_dims, pins.dtypes);
     pins.options.clear();
     for (const Option* option : kOptions) {
       std::vector<Setting> settings = settings_of(*option);
@@ -51,8 +51,8 @@ std::vector<Pins> Pins::one_value_each() const {
 }
 
 bool Pins::has_sizes() const {
-  return !(shapes.empty() && kv_lens.empty() && kv_heads.empty() && head_dims.empty() && v_dims.empty() &&
-           dtypes.empty());
+  return !(shapes.empty() && kv_lens.empty() && heads.empty() && kv_heads.empty() && page_sizes.empty() &&
+           head_dims.empty() && v_dims.empty() && dtypes.empty());
 }
 
 bool Pins::allow(const Problem& p) const {
@@ -64,6 +64,7 @@ bool Pins::allow(const Problem& p) const {
            });
   };
   return admits(shapes, {p.batch, p.heads, p.q_len, p.head_dim}) && admits(kv_lens, p.kv_len) &&
+         admits(heads, p.heads) && (!p.paged() || admits(page_sizes, p.page_size)) &&
          admits(kv_heads, p.kv_heads) && admits(head_dims, p.head_dim) && admits(v_dims, p.v_dim) &&
          admits(dtypes, p.dtype) && std::ranges::all_of(options, is_met) &&
          (shapes.empty() || !kv_lens.empty() || p.kv_len == p.q_len);
@@ -85,6 +86,8 @@ void Pins::apply_to(Problem& p, uint64_t seed) const {
   const int64_t group = p.group_size();
   choose(kv_heads, p.kv_heads);
   if (shapes.empty()) p.heads = group * p.kv_heads;
+  choose(heads, p.heads);
+  if (!heads.empty() && kv_heads.empty()) p.kv_heads = p.heads % group == 0 ? p.heads / group : p.heads;
   choose(kv_lens, p.kv_len);
   choose(v_dims, p.v_dim);
   choose(dtypes, p.dtype);

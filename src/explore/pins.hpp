@@ -7,7 +7,8 @@ namespace attn {
 /// The values that the user allows each parameter. An empty list leaves it free.
 struct Pins {
   std::vector<Dims> shapes;  ///< (batch, heads, q_len, head_dim). Sizes that are not pinned follow it.
-  std::vector<int64_t> kv_lens, kv_heads, head_dims, v_dims;
+  std::vector<int64_t> kv_lens, heads, kv_heads, head_dims, v_dims;
+  std::vector<int64_t> page_sizes;  ///< Of the calls that have pages.
   std::vector<DType> dtypes;
   std::vector<Setting> options;  ///< An option may have several.
 

@@ -114,7 +114,8 @@ class Bases {
     }
     if (space_.packs_queries_for_pages)
       add(three, Packing{.queries = true, .page_size = space_.page_sizes[0]});
-    if (abilities_.has(ATTN_SEQUSED)) add(three, Packing{.used_keys = true});
+    if (abilities_.has(ATTN_SEQUSED))
+      add(three, Packing{.queries = needs_varlen, .keys = needs_varlen, .used_keys = true});
   }
 
   void make_simple(Problem& p) const { p.causal = space_.always_causal, p.kv_heads = p.heads; }

@@ -40,9 +40,11 @@ Topics topics_of(const Pins& pins) {
   };
   add("--shape", pins.shapes);
   add("--kv-len", pins.kv_lens);
+  add("--heads", pins.heads);
   add("--kv-heads", pins.kv_heads);
   add("--head-dim", pins.head_dims);
   add("--v-dim", pins.v_dims);
+  add("--page-size", pins.page_sizes);
   for (const DType dtype : pins.dtypes) topics.emplace_back(name_of(dtype));
   for (const auto& [option, holder] : pins.options) {
     if (option->feature != 0) topics.push_back(topic_of(*option, holder));
@@ -53,9 +55,11 @@ Topics topics_of(const Pins& pins) {
 Topics pins_met_by(const Problem& p) {
   Topics topics = topics_of(Pins{{{p.batch, p.heads, p.q_len, p.head_dim}},
                                  {p.kv_len},
+                                 {p.heads},
                                  {p.kv_heads},
                                  {p.head_dim},
                                  {p.v_dim},
+                                 {p.page_size},
                                  {p.dtype}});
   for (const Option* option : kOptions) {
     if (option->feature != 0 && option->form() != Option::Form::none) topics.push_back(topic_of(*option, p));

@@ -17,10 +17,13 @@ namespace {
 /// The usual ones first, since a kernel that compiles for each may not get them all.
 constexpr std::array<int64_t, 19> kHeadDims{64,  128, 32, 80, 256, 96, 16, 40,  192, 160,
                                             112, 72,  48, 24, 8,   20, 7,  512, 1024};
-constexpr std::array<int64_t, 4> kPageSizes{16, 256, 64, 1};
 /// A kernel compiles if so many calls of the survey each take so long to.
 constexpr int kCompilingCalls = 4;
 constexpr double kCompilingSeconds = 1.5;
+
+std::vector<int64_t> page_sizes_to_try(const Pins& pins) {
+  return pins.page_sizes.empty() ? std::vector<int64_t>{16, 256, 64, 128, 1} : pins.page_sizes;
+}
 
 /// Gives the problem the tables that the kernel cannot do without.
 Problem packed_as_needed(Problem problem, const Abilities& abilities, int64_t page_size) {
@@ -35,14 +38,15 @@ Problem packed_as_needed(Problem problem, const Abilities& abilities, int64_t pa
 
 std::vector<Problem> plain_candidates(const Pins& pins, const Abilities& abilities) {
   constexpr std::array<std::array<int64_t, 2>, 5> kLengths{
-      {{128, 128}, {256, 256}, {1, 256}, {1024, 1024}, {16, 16}}};
+      {{128, 128}, {1, 256}, {256, 256}, {1024, 1024}, {16, 16}}};
   constexpr std::array<std::array<int64_t, 2>, 9> kDims{
       {{64, 64}, {128, 128}, {32, 32}, {256, 256}, {16, 16}, {80, 80}, {96, 96}, {192, 128}, {576, 512}}};
   std::vector<Problem> problems;
   const auto add = [&](const Problem& drawn) {
-    for (const int64_t page_size : kPageSizes) {
+    for (const int64_t page_size : page_sizes_to_try(pins)) {
       for (uint64_t choice = 0; choice < 4; ++choice) {
         Problem problem = drawn;
+        keep_within(abilities.limits, problem);
         pins.apply_to(problem, choice);
         problem.backward = false;
         problem = packed_as_needed(problem, abilities, page_size);
@@ -50,8 +54,11 @@ std::vector<Problem> plain_candidates(const Pins& pins, const Abilities& abiliti
       }
     }
   };
-  for (const auto& [q_len, kv_len] : kLengths) {
-    for (const auto& [head_dim, v_dim] : kDims) {
+  // Along the diagonals, so that the likely ones of each list come early.
+  for (size_t sum = 0; sum < kLengths.size() + kDims.size(); ++sum) {
+    for (size_t i = sum < kDims.size() ? 0 : sum - kDims.size() + 1; i <= sum && i < kLengths.size(); ++i) {
+      const auto [q_len, kv_len] = kLengths.at(i);
+      const auto [head_dim, v_dim] = kDims.at(sum - i);
       for (const DType dtype : operand_dtypes()) {
         for (const bool causal : {false, true}) add({dtype, 2, 4, 4, q_len, kv_len, head_dim, v_dim, causal});
       }
@@ -66,7 +73,7 @@ class Surveyor {
       : space_(space), call_(call), coverage_(coverage) {}
 
   /// Whether the kernel takes the plain problem with this change. A failure is no refusal.
-  bool takes(const std::function<void(Problem&)>& change) {
+  bool takes(const std::function<void(Problem&)>& change, bool answers = true) {
     Problem problem = space_.plain;
     const int64_t page_size = problem.page_size;
     problem.cu_seqlens_q = problem.cu_seqlens_k = problem.seqused_k = problem.block_table = {};
@@ -80,8 +87,17 @@ class Surveyor {
     slow_calls_ += observation.compile_seconds > kCompilingSeconds ? 1 : 0;
     space_.compiles = slow_calls_ >= kCompilingCalls;
     const bool taken = observation.outcome == Outcome::called && !observation.backward_refused;
-    if (!taken) answer_by_refusal(trial, space_.plain, observation, coverage_);
+    if (!taken && answers) answer_by_refusal(trial, space_.plain, observation, coverage_);
     return taken;
+  }
+
+  /// Whether the kernel takes an option once its tensor has the dtype of the others. If so, it always will.
+  bool takes_in_own_dtype(const Option& option) {
+    if (!option.tensor || rule_of(*option.tensor).type != TensorRule::Type::parameter ||
+        !takes([&](Problem& p) { p.narrow_parameters = true, option.usual(p); }, false))
+      return false;
+    space_.abilities.limits.same_dtype = space_.plain.narrow_parameters = true;
+    return true;
   }
 
   void survey_sizes() {
@@ -137,7 +153,12 @@ class Surveyor {
       const bool is_of_backward = option->tensor && pass_of(*option->tensor) == Pass::backward;
       if (!option->goes_with(space_.plain) || (is_of_backward && !abilities.backward))
         abilities.features &= ~option->feature;
-      keep_if(option->feature, option->usual);
+      // Some take an option only beside a causal mask.
+      const auto with_causal = [&](Problem& p) { p.causal = true, option->usual(p); };
+      const bool may_add_causal = option != &kCausal && abilities.has(ATTN_CAUSAL) && !space_.plain.causal;
+      if (abilities.has(option->feature) && !takes(option->usual) &&
+          !(may_add_causal && takes(with_causal, false)) && !takes_in_own_dtype(*option))
+        abilities.features &= ~option->feature;
     }
     keep_if(ATTN_GROUPED_HEADS, [](Problem& p) { p.heads = p.heads == p.kv_heads ? 2 * p.heads : p.heads; });
     const auto packed = [&](const Packing& packing) {
@@ -147,15 +168,17 @@ class Surveyor {
         pack(p, packing, abilities, random);
       };
     };
-    for (const int64_t size : kPageSizes) {
+    for (const int64_t size : page_sizes_to_try(space_.pins)) {
       const Packing packing{.queries = abilities.requires_that(ATTN_NEEDS_VARLEN), .page_size = size};
       if (abilities.has(ATTN_PAGED) && takes(packed(packing))) space_.page_sizes.push_back(size);
     }
     if (space_.page_sizes.empty()) abilities.features &= ~uint64_t{ATTN_PAGED};
     space_.packs_queries_for_pages =
         abilities.has(ATTN_PAGED) && takes(packed({.queries = true, .page_size = space_.page_sizes[0]}));
-    if (!space_.plain.varlen()) keep_if(ATTN_VARLEN, packed({.queries = true, .keys = true}));
-    keep_if(ATTN_SEQUSED, packed({.used_keys = true}));
+    if (!space_.plain.varlen() && !(space_.packs_queries_for_pages && space_.plain.paged()))
+      keep_if(ATTN_VARLEN, packed({.queries = true, .keys = true}));
+    const bool packs = abilities.requires_that(ATTN_NEEDS_VARLEN);
+    keep_if(ATTN_SEQUSED, packed({.queries = packs, .keys = packs, .used_keys = true}));
   }
 
   /// A kernel may refuse a combination of things that it takes one by one.
@@ -221,6 +244,7 @@ std::optional<Problem> find_plain_problem(Runner& runner, const Pins& pins, cons
     const Abilities& abilities = runner.abilities();
     if (pins.settings_of(kAlign).empty() && abilities.has(ATTN_TOP_LEFT) && !abilities.has(ATTN_BOTTOM_RIGHT))
       problem.align = Align::top_left;
+    if (pins.settings_of(kLseBase).empty()) problem.lse_base_2 = abilities.has(ATTN_LSE_BASE_2);
     const Observation observation =
         call({.subject = {problem}, .natural_order = abilities.natural_order(), .judged = false});
     const bool raises = observation.finding && observation.finding->code == Code::exception;
@@ -244,6 +268,7 @@ std::optional<Problem> find_plain_problem(Runner& runner, const Pins& pins, cons
 }
 
 Space survey(Runner& runner, const Pins& pins, const Problem& plain, const SurveyCall& call, Report& report) {
+  settle_guesses(runner, pins, plain, report);
   Space space{.pins = pins,
               .declared = runner.abilities(),
               .abilities = runner.abilities(),

@@ -18,7 +18,7 @@ std::vector<SavedCall> interpret_files(const std::vector<SourceFile>& files, con
                                        const ReadOptions& options) {
   std::vector<std::string> unmatched;
   const std::vector<Item> items = name_items(files, options.names, unmatched);
-  if (!unmatched.empty()) {
+  if (!unmatched.empty() && !options.shares_names) {
     std::vector<std::string> names;
     names.reserve(items.size());
     for (const Item& item : items) names.push_back(item.named_by_file ? item.label() : item.entry->name);

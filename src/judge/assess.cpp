@@ -127,7 +127,7 @@ Assessment Assessor::assess(const Problem& problem, const Tensors& tensors, cons
   if (!known) forget();
   std::vector<Part> parts{{problem}};
   if (options.sampled) {
-    parts = sample(problem, options.inputs_hash);
+    parts = sample(problem, options.inputs_hash + options.sample_seed);
   } else if (!known && !options.nan) {
     parts = split(problem, most_elements(device_, problem));
   }

@@ -38,6 +38,7 @@ struct Assessment {
 struct AssessOptions {
   bool on_device = true;  ///< Otherwise the views are of host memory.
   bool sampled = false;
+  uint64_t sample_seed = 0;
   bool replay = false;
   std::optional<PlantedNan> nan;
   uint64_t inputs_hash = 0;  ///< If not 0, the reference is kept for the next call with the same.

@@ -7,8 +7,9 @@
 namespace attn {
 
 struct StoredOptions {
-  bool on_device = false;       ///< The case's views already point into `device`'s memory.
-  bool sampled = false;         ///< Judge some rows of some heads, at a small fraction of the cost.
+  bool on_device = false;  ///< The case's views already point into `device`'s memory.
+  bool sampled = false;    ///< Judge some rows of some heads, at a small fraction of the cost.
+  uint64_t sample_seed = 0;
   bool needs_layout = false;    ///< A kernel will run on the inputs, so their layout always matters.
   bool kernel_follows = false;  ///< That run will judge what the stored results leave open.
   bool mean_will_do = false;    ///< The inputs are a program's own, and need not tell out from a mean of V.

@@ -20,8 +20,6 @@ fs::path library_of(const std::string& name, const fs::path& shipped) {
     throw Inconclusive(
         fmt::format("this build has no {} kernel: build it again with nvcc on the PATH", name));
   }
-  if (name.ends_with(".py"))
-    throw InputError(fmt::format("{0}: name the function, as in {0}:attention", name));
   if (fs::is_regular_file(name)) return fs::absolute(name);
   throw InputError(
       fmt::format("{}: no such kernel or file; `attn-check kernels` lists the shipped ones", name));
@@ -35,7 +33,8 @@ bool is_shipped(const std::string& name) {
 }
 
 bool needs_python(const std::string& name) {
-  return name.starts_with("torch:") || name.starts_with("py:") || name.find(".py:") != std::string::npos;
+  return name.starts_with("torch:") || name.starts_with("py:") || name.find(".py:") != std::string::npos ||
+         name.ends_with(".py") || name.ends_with(".json");
 }
 
 AttnKernel load_kernel(const std::string& name, const fs::path& shipped) {

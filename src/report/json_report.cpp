@@ -74,6 +74,12 @@ void fields(auto& field, Size& size) {
   field("keys", size.keys);
 }
 
+void fields(auto& field, Where& where) {
+  field("module", where.module, kIfSet);
+  field("step", where.step);
+  field("stack", where.stack);
+}
+
 void fields(auto& field, Finding& finding) {
   field.derived("id", finding.id());
   field.required("code", finding.code);
@@ -97,6 +103,7 @@ void fields(auto& field, Finding& finding) {
   field("case_number", finding.case_number);
   field("call", finding.call);
   field("rank", finding.rank);
+  field("where", finding.where);
   field("pass", finding.pass);
   field("occurrences", finding.occurrences);
   field("accepted", finding.accepted);

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <ranges>
 
 #include "core/text.hpp"
 
@@ -72,6 +73,12 @@ std::vector<Note> evidence_of(const Finding& finding) {
   notes.insert(notes.end(), finding.notes.begin(), conditions);
   add_if_set(notes, "cause", finding.cause);
   notes.insert(notes.end(), conditions, finding.notes.end());
+  if (finding.where) {
+    constexpr size_t kFramesShown = 3;
+    for (const std::string& frame :
+         finding.where->stack | std::views::reverse | std::views::take(kFramesShown))
+      notes.push_back({"from", frame});
+  }
   if (finding.reach != Reach::ordinary) {
     notes.push_back({"reach", finding.reach == Reach::edge
                                   ? "edge: real models and engines make such calls at times"

@@ -12,10 +12,8 @@ extern "C" {
 typedef struct AttnHostHooks {
   /* As fork(2). Called once for each worker, in a process that has not touched CUDA. */
   int (*fork)(void);
-  /* Called in the new worker, with a JSON object:
-   *   {"kernel": "file.py:f", "device": "cuda:0", "layout": "bshd" or "", "call": "q,k,v,out" or "",
-   *    "args": ["NAME=VALUE", ...]}
-   * Returns ATTN_OK, sets `kernel` and writes to `message` a JSON object of library versions; or writes the
+  /* Called in the new worker, with the KernelOptions of messages.hpp as a JSON object.
+   * Returns ATTN_OK, sets `kernel` and writes to `message` a LoadAnswer, likewise; or writes the
    * reason there and returns ATTN_ERROR for bad usage (exit 2) or ATTN_UNDECIDED for something missing from
    * the machine (exit 3). No timeout runs meanwhile. */
   AttnStatus (*load)(const char* request, const AttnKernel** kernel, char* message, size_t message_size);

@@ -26,12 +26,15 @@ ATTN_JSON_FIELDS(Figures, tensor, typical, worst, allowance, elements, unchecked
 ATTN_JSON_FIELDS(RerunCounts, runs, wrong, differing, seconds, kernel_seconds)
 ATTN_JSON_FIELDS(Observation, outcome, reason, backward_refused, has_no_backward, blunt, fatal, finding,
                  flags, step, obstacle, remarks, figures, hashes, reruns, kernel_seconds, compile_seconds)
-ATTN_JSON_FIELDS(Limits, batch, heads, group, queries, keys, window, no_more_queries, non_empty,
-                 positive_scale, finite, usual_logits, offsets_in_32_bits)
-ATTN_JSON_FIELDS(Abilities, summary, devices, dtypes, features, needs, alignment, length_multiple,
+ATTN_JSON_FIELDS(Limits, batch, heads, group, queries, keys, window, page, no_more_queries, non_empty,
+                 positive_scale, finite, usual_logits, offsets_in_32_bits, one_descale, no_descales,
+                 same_dtype, no_spare_rows)
+ATTN_JSON_FIELDS(Abilities, summary, devices, dtypes, features, guessed, needs, alignment, length_multiple,
                  head_dim_multiple, max_head_dim, backward, limits)
-ATTN_JSON_FIELDS(KernelOptions, kernel, device, layout, call, args, requirements, sanitizer_log)
-ATTN_JSON_FIELDS(Loaded, abilities, device, device_description, free_memory, versions)
+ATTN_JSON_FIELDS(KernelOptions, kernel, device, layout, axes, call, args, names, shares_names, framework,
+                 scaled, task, lists_launches, requirements, sanitizer_log)
+ATTN_JSON_FIELDS(Loaded, abilities, device, device_description, free_memory, versions, axes)
+ATTN_JSON_FIELDS(LoadAnswer, versions, axes, requirements, guessed)
 ATTN_JSON_FIELDS(ScriptGoal, code, loud, tensor, index, timeout)
 ATTN_JSON_FIELDS(DumpRequest, folder, stem, most_bytes, kernel, note, environment, script)
 ATTN_JSON_FIELDS(DumpOrder, trial, request)
@@ -65,7 +68,7 @@ std::string load_request(const KernelOptions& options) {
   return nlohmann::json(options).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
 }
 
-Versions load_answer(const char* message) { return nlohmann::json::parse(message).get<Versions>(); }
+LoadAnswer load_answer(const char* message) { return nlohmann::json::parse(message).get<LoadAnswer>(); }
 
 std::string sanitizer_log_line(const Problem& problem, const Tensors& tensors) {
   nlohmann::json line{

@@ -10,9 +10,16 @@ namespace attn {
 struct KernelOptions {
   std::string kernel;
   std::string device;  ///< Empty: a GPU if there is one and the kernel runs on it.
-  std::string layout;  ///< These three are for Python functions.
+  std::string layout;  ///< From here to `lists_launches`: for Python functions.
+  std::string axes;
   std::string call;
   std::vector<std::string> args;
+  std::map<std::string, std::string> names;  ///< --map
+  bool shares_names = false;                 ///< With files, for whose entries some may be meant.
+  std::string framework;
+  bool scaled = false;          ///< The user asks for fp8, whether or not the function takes factors for it.
+  std::string task;             ///< A benchmark's, which says how its solutions are called.
+  bool lists_launches = false;  ///< Each call remarks on the GPU kernels that it launches.
   std::vector<std::string> requirements;
   std::string sanitizer_log;  ///< If set, memory is as a sanitizer needs it, and each call is logged here.
 };
@@ -26,6 +33,15 @@ struct Loaded {
   std::string device_description;
   int64_t free_memory = 0;
   Versions versions;
+  std::vector<std::string> axes;  ///< Of a Python function: those in use, and then others that it may take.
+};
+
+/// What AttnHostHooks::load says of a kernel, beyond its table.
+struct LoadAnswer {
+  Versions versions;
+  std::vector<std::string> axes;
+  std::vector<std::string> requirements;
+  uint64_t guessed = 0;
 };
 
 struct DumpOrder {
@@ -41,8 +57,7 @@ T decode(const std::string& body);
 
 /// The argument of AttnHostHooks::load.
 std::string load_request(const KernelOptions& options);
-/// What it answers when it succeeds.
-Versions load_answer(const char* message);
+LoadAnswer load_answer(const char* message);
 /// One line of KernelOptions::sanitizer_log.
 std::string sanitizer_log_line(const Problem& problem, const Tensors& tensors);
 

@@ -62,6 +62,17 @@ Supervisor::~Supervisor() {
   if (worker_) pool_.discard(*worker_);
 }
 
+void Supervisor::reload(const std::string& axes) {
+  if (axes == loaded_.axes.at(0)) return;
+  if (worker_) pool_.discard(*worker_);
+  worker_.reset();
+  pool_.set_axes(axes);
+  loaded_ = {};
+  worker();
+  abilities_ = loaded_.abilities;
+  abilities_.is_function = true;
+}
+
 Worker& Supervisor::worker() {
   if (!worker_) {
     Loaded again;

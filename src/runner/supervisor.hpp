@@ -25,6 +25,8 @@ class Supervisor final : public Runner {
   double compile_seconds() const override { return compile_seconds_; }
 
   const Loaded& loaded() const { return loaded_; }
+  /// Loads a Python function anew with other axes, and forgets what was learned of it.
+  void reload(const std::string& axes);
   Dump dump(const Trial& trial, const DumpRequest& request);
 
  private:

@@ -53,7 +53,7 @@ bool runs_on(const Abilities& abilities, DeviceId::Kind kind) {
 
 struct Hosted {
   AttnKernel kernel;
-  Versions versions;
+  LoadAnswer answer;
 };
 
 Hosted load_through(const AttnHostHooks& hooks, const KernelOptions& options) {
@@ -71,14 +71,15 @@ Hosted load(const AttnHostHooks& hooks, KernelOptions& options) {
   const auto choose_device = [&](bool cpu, bool cuda) {
     if (options.device.empty()) options.device = cuda && (!cpu || cuda_device_count() > 0) ? "cuda:0" : "cpu";
   };
-  if (hooks.load != nullptr) {
-    choose_device(true, true);
-    return load_through(hooks, options);
-  }
-  const AttnKernel kernel = load_kernel(options.kernel, package_folder() / "kernels");
-  const Abilities abilities = abilities_of(kernel);
+  const std::string named = options.device;
+  if (hooks.load != nullptr) choose_device(true, true);
+  const Hosted hosted = hooks.load != nullptr
+                            ? load_through(hooks, options)
+                            : Hosted{load_kernel(options.kernel, package_folder() / "kernels")};
+  options.device = named;
+  const Abilities abilities = abilities_of(hosted.kernel);
   choose_device(runs_on(abilities, DeviceId::Kind::cpu), runs_on(abilities, DeviceId::Kind::cuda));
-  return {.kernel = kernel};
+  return hosted;
 }
 
 Observation after_fault(const DeviceFault& fault, std::optional<Pass> pass) {
@@ -100,8 +101,10 @@ void serve(const Channel& channel, const AttnHostHooks& hooks) {
   const Channel::Received first = channel.receive();
   if (first.kind != Message::load) return;
   auto options = decode<KernelOptions>(first.body);
-  const auto [kernel, versions] = load(hooks, options);
+  const auto [kernel, answer] = load(hooks, options);
   Abilities abilities = abilities_of(kernel);
+  abilities.guessed = answer.guessed;
+  for (const std::string& item : answer.requirements) add_requirement(abilities, item);
   for (const std::string& item : options.requirements) add_requirement(abilities, item);
   const DeviceId id = parse_device(options.device);
   if (!runs_on(abilities, id.kind)) {
@@ -112,7 +115,7 @@ void serve(const Channel& channel, const AttnHostHooks& hooks) {
   Reporter reporter(channel, options.sanitizer_log);
   Instrument instrument(*device, kernel, abilities, reporter, !options.sanitizer_log.empty());
   reporter.send(Message::answer, encode(Loaded{abilities, name_of(id), device->description(),
-                                               device->free_memory(), versions}));
+                                               device->free_memory(), answer.versions, answer.axes}));
 
   for (Channel::Received order = channel.receive(); order.kind != Message::closed;
        order = channel.receive()) {
@@ -122,7 +125,7 @@ void serve(const Channel& channel, const AttnHostHooks& hooks) {
         reporter.send(Message::answer, encode(instrument.dump(trial, request)));
       } else {
         Observation observation = instrument.run(decode<Trial>(order.body));
-        if (hooks.load != nullptr && options.layout == "bshd") advise_from_bshd(observation);
+        if (!answer.axes.empty() && answer.axes[0] == "bshd") advise_from_bshd(observation);
         std::fflush(nullptr);
         reporter.send(Message::answer, encode(observation));
       }

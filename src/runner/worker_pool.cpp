@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <thread>
+#include <utility>
 
 #include "core/error.hpp"
 #include "plugin/loader.hpp"
@@ -65,6 +66,12 @@ Worker WorkerPool::take(Loaded& loaded) {
   if (answer.kind == Message::input_error) throw InputError(answer.body);
   throw InputError(
       fmt::format("{}: loading it ends the process with {}", options_.kernel, ending.describe()));
+}
+
+void WorkerPool::set_axes(const std::string& axes) {
+  options_.axes = axes;
+  for (const Worker& spare : std::exchange(spares_, {})) discard(spare);
+  taken_ = 0;
 }
 
 void WorkerPool::discard(const Worker& worker) const {

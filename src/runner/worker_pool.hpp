@@ -27,6 +27,8 @@ class WorkerPool {
 
   /// Throws InputError or Inconclusive if the kernel cannot be loaded.
   Worker take(Loaded& loaded);
+  /// For the workers that are taken from now on.
+  void set_axes(const std::string& axes);
   void discard(const Worker& worker) const;
   Ending reap(const Worker& worker) const;
   /// Waits until the discarded workers have given back their memory.

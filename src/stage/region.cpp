@@ -5,14 +5,14 @@
 namespace attn {
 namespace {
 
-constexpr int64_t kChunk = 2 << 20;      // A multiple of every device's page size.
+constexpr int64_t kPiece = 2 << 20;      // A multiple of every device's page size.
 constexpr int64_t kLeadIn = 256 << 10;   // Mapped before and after an unguarded storage.
 constexpr int64_t kUnmapped = 64 << 20;  // On each side.
 constexpr int64_t kWorthFreeing = 32 << 20;
 
 /// An offset that wraps at 32 bits lands up to 2^31 elements below a storage, and must find nothing there.
 int64_t unmapped_below(int64_t span) {
-  return span >= int64_t{1} << 31 ? (int64_t{8} << 30) + kChunk : kUnmapped;
+  return span >= int64_t{1} << 31 ? (int64_t{8} << 30) + kPiece : kUnmapped;
 }
 
 }  // namespace
@@ -24,7 +24,7 @@ std::byte* Region::place(Device& device, const Extent& extent) {
     return storage_.data();
   }
   const int64_t span = extent.span();
-  const int64_t needed = round_up(span + extent.misalignment + 2 * kLeadIn, kChunk);
+  const int64_t needed = round_up(span + extent.misalignment + 2 * kLeadIn, kPiece);
   if (mapped_ < needed || mapped_ > needed + kWorthFreeing) {
     release();
     range_ = device.reserve(unmapped_below(needed) + needed + kUnmapped);
@@ -47,7 +47,7 @@ void Region::place_sparsely(Device& device, const Extent& extent) {
   release();
   const int64_t page = device.page_size();
   const int64_t begin = unmapped_below(extent.span()) + kMargin + extent.misalignment;
-  range_ = device.reserve(round_up(begin + extent.span(), kChunk) + kUnmapped);
+  range_ = device.reserve(round_up(begin + extent.span(), kPiece) + kUnmapped);
   storage_ = {range_->base() + begin, static_cast<size_t>(extent.span())};
   for (int64_t block = 0; block < extent.blocks; ++block) {
     const int64_t low = begin + block * extent.step - kMargin;

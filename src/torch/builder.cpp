@@ -149,3 +149,7 @@ fs::path built_adapter(const fs::path& torch, const std::string& part) {
 extern "C" ATTN_EXPORT int attn_check_adapter(const char* torch, const char* part, const char** text) {
   return attn::answer(text, [&] { return attn::built_adapter(torch, part).string(); });
 }
+
+extern "C" ATTN_EXPORT int attn_check_cache_folder(const char** text) {
+  return attn::answer(text, [] { return std::filesystem::absolute(attn::cache_folder()).string(); });
+}

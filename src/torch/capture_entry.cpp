@@ -50,6 +50,8 @@ ATTN_EXPORT void attn_check_capture_note(const char* kind, const char* text) {
   capture::take_note(kind, text);
 }
 
+ATTN_EXPORT void attn_check_capture_locate_by(capture::Locator locator) { capture::set_locator(locator); }
+
 ATTN_EXPORT void* attn_check_capture_begin(const AttnSeenCall* call) {
   return capture::observer_hooks().begin(call);
 }

@@ -40,6 +40,7 @@ constexpr Ceiling kCeilings[] = {
     {"max-queries", &Limits::queries, [](const Problem& p) { return p.q_len; }},
     {"max-keys", &Limits::keys, [](const Problem& p) { return p.kv_len; }},
     {"max-window", &Limits::window, [](const Problem& p) { return std::max(p.window_left, p.window_right); }},
+    {"max-page", &Limits::page, [](const Problem& p) { return p.page_size; }},
 };
 
 bool any_sequence(const Problem& p, bool (*holds)(const Sequence&)) {
@@ -64,10 +65,26 @@ constexpr Rule kRules[] = {
        return t.problem().batch == 0 ||
               any_sequence(t.problem(), [](const Sequence& s) { return s.q_len * s.kv_len == 0; });
      }},
+    {"no-spare-rows", &Limits::no_spare_rows,
+     [](const Trial& t) {
+       const Problem& p = t.problem();
+       return (!p.cu_seqlens_q.empty() && p.cu_seqlens_q.back() < p.q_tokens) ||
+              (!p.cu_seqlens_k.empty() && p.cu_seqlens_k.back() < p.kv_tokens);
+     }},
     {"positive-scale", &Limits::positive_scale,
      [](const Trial& t) { return t.problem().softmax_scale() <= 0; }},
     {"finite", &Limits::finite, [](const Trial& t) { return t.subject.nan.has_value(); }},
     {"usual-logits", &Limits::usual_logits, [](const Trial& t) { return has_huge_logits(t.subject.recipe); }},
+    {"one-descale", &Limits::one_descale,
+     [](const Trial& t) { return is_scaled(t.problem().dtype) && !t.problem().shared_descales; }},
+    {"no-descales", &Limits::no_descales,
+     [](const Trial& t) { return is_scaled(t.problem().dtype) && !t.problem().unit_descales; }},
+    {"same-dtype", &Limits::same_dtype,
+     [](const Trial& t) {
+       return !t.problem().narrow_parameters && std::ranges::any_of(kValueInputs, [&](Role role) {
+         return rule_of(role).type == TensorRule::Type::parameter && t.problem().uses(role);
+       });
+     }},
     {"32-bit-offsets", &Limits::offsets_in_32_bits,
      [](const Trial& t) {
        return std::ranges::any_of(kStrided, [&](Role role) {
@@ -217,6 +234,16 @@ void add_requirement(Abilities& abilities, const std::string& item) {
   } else {
     throw InputError(fmt::format("'{}' is none of {}", item, requirement_names()));
   }
+}
+
+void keep_within(const Limits& limits, Problem& problem) {
+  const auto cut = [](int64_t& size, int64_t most) { size = most > 0 ? std::min(size, most) : size; };
+  cut(problem.batch, limits.batch);
+  cut(problem.q_len, limits.queries);
+  cut(problem.kv_len, limits.keys);
+  problem.unit_descales = limits.no_descales;
+  problem.shared_descales = limits.no_descales || limits.one_descale;
+  problem.narrow_parameters = limits.same_dtype;
 }
 
 uint64_t features_of(const Problem& problem) {

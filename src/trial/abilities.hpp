@@ -7,13 +7,17 @@ namespace attn {
 
 /// Limits that only --requires states. A size of 0 is no limit.
 struct Limits {
-  int64_t batch = 0, heads = 0, group = 0, queries = 0, keys = 0, window = 0;
+  int64_t batch = 0, heads = 0, group = 0, queries = 0, keys = 0, window = 0, page = 0;
   bool no_more_queries = false;  ///< Than keys.
   bool non_empty = false;
   bool positive_scale = false;
   bool finite = false;
   bool usual_logits = false;
   bool offsets_in_32_bits = false;
+  bool one_descale = false;
+  bool no_descales = false;
+  bool same_dtype = false;
+  bool no_spare_rows = false;
 };
 
 /// What a kernel says that it takes, with the limits that the user added.
@@ -23,6 +27,8 @@ struct Abilities {
   uint32_t dtypes = 0;
   uint64_t features = 0;
   uint64_t built_in = 0;  ///< Features that the user says are always on. The kernel is not told of them.
+  uint64_t guessed =
+      0;  ///< Features that a signature allows, and that the function may not be meant to have.
   uint64_t needs = 0;
   int64_t alignment = 0;
   int64_t length_multiple = 0;
@@ -47,6 +53,10 @@ Abilities abilities_of(const AttnKernel& kernel);
 std::string requirement_names();
 /// Adds one item of --requires. Throws InputError.
 void add_requirement(Abilities& abilities, const std::string& item);
+
+/// Cuts the batch and the lengths down to the limits, and gives the small tensors their form. Call it before
+/// packing.
+void keep_within(const Limits& limits, Problem& problem);
 
 /// The feature bits that a problem calls for.
 uint64_t features_of(const Problem& problem);

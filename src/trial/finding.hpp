@@ -94,6 +94,13 @@ struct Note {
   std::string text;
 };
 
+/// The place of a captured call in its program.
+struct Where {
+  std::string module;              ///< Its path in the model, if it ran in one.
+  std::optional<int64_t> step;     ///< Of the optimizer, from 0.
+  std::vector<std::string> stack;  ///< The user's Python frames, innermost last.
+};
+
 /// Begins the key of a fault that is the same one in whichever tensor it shows.
 inline constexpr const char* kAnyTensor = "any:";
 
@@ -113,6 +120,7 @@ struct Finding {
   std::string probe;
   std::optional<int64_t> call;  ///< `capture`: the number of the forward call.
   std::optional<int64_t> rank;
+  std::optional<Where> where;
   std::optional<int64_t> case_number;  ///< The first case or seed that showed it.
   std::optional<Pass> pass;
   std::optional<Size> size;

@@ -32,7 +32,7 @@ void from_json(const nlohmann::json& json, Family& family) {
 }
 
 ATTN_JSON_FIELDS(ProblemFlags, settings)
-ATTN_JSON_FIELDS(ReadOptions, layout, names, precision, flags)
+ATTN_JSON_FIELDS(ReadOptions, layout, names, precision, flags, shares_names)
 ATTN_JSON_FIELDS(Source, files, options, call, reading)
 ATTN_JSON_FIELDS(Recipe, family, level, seed, mask, finite_mask, normal_qk, normal_v)
 ATTN_JSON_FIELDS(PlantedNan, role, index)

@@ -104,8 +104,8 @@ def test_a_call_that_cannot_be_read_still_runs():
     assert run.report.verdict == "inconclusive"
 
 
-def test_compiled_function_is_a_named_blind_spot():
+def test_compiled_function_is_known_to_run_unseen():
     watched = torch.compile(attn_check.watch(plain), backend="eager", fullgraph=True)
     with attn_check.capture() as run:
         watched(*torch.randn(3, 1, 8, 2, 8))
-    assert any("torch.compile" in sentence for sentence in run.report.assumed)
+    assert any("torch.compile" in sentence for sentence in run.report.data["inconclusive"])

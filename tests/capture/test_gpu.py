@@ -54,7 +54,7 @@ def test_graph_capture_is_not_broken():
             out = attn_check.watch(attend)(q, k, v) - attend(q, k, v)
         graph.replay()
         assert torch.equal(attend(q, k, v), expected) and not out.any()
-    assert run.report.passed and run.report.coverage["counts"]["unwatched"] == 2
+    assert run.report.verdict == "inconclusive" and run.report.coverage["counts"]["unwatched"] == 2
     assert any("replayed" in sentence for sentence in run.report.assumed)
 
 

@@ -128,7 +128,7 @@ def test_blind_spots_are_named():
         flex_attention(q, k, v)
     assert run.report.verdict == "inconclusive"
     assert all(
-        any(name in sentence for sentence in run.report.assumed)
+        any(name in sentence for sentence in run.report.assumed + run.report.data["inconclusive"])
         for name in ("MyAttention", "FlexAttention is")
     )
 

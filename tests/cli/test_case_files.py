@@ -27,8 +27,8 @@ def test_a_frozen_trial_replays(finding, report):
 
 def test_a_later_format_is_refused(refusal, tmp_path):
     with h5py.File(shutil.copy(FROZEN / "stored.h5", tmp_path), "r+") as file:
-        file.attrs["attn_check_case"] = 2
-    assert "stored.h5: it is a case file of format 2" in refusal("check", "stored.h5")
+        file.attrs["attn_check_case"] = 3
+    assert "stored.h5: it is a case file of format 3" in refusal("check", "stored.h5")
 
 
 def test_h5py_reads_values_and_strides(with_gradients, as_bshd, save, report, tmp_path):

@@ -137,3 +137,19 @@ def test_inputs_that_cannot_tell_a_mean_of_v_earn_no_pass(attention, randn, save
     report(0, "check", save(blunt | {"q": torch.zeros_like(q)}))
     q, k, v = randn(1, 1, 1, 64), randn(1, 1, 65536, 64), randn(1, 1, 65536, 64)
     report(0, "check", save({"q": q, "k": k, "v": v, "out": attention(q, k, v)}))
+
+
+@pytest.mark.parametrize("is_merged", [False, True])
+@pytest.mark.parametrize("new_keys", [6, 9])
+def test_an_onnx_past_comes_before_the_keys(is_merged, new_keys, randn, save, report, refusal):
+    q, k, v = randn(2, 3, 6, 16), randn(2, 3, 20 + new_keys, 16), randn(2, 3, 20 + new_keys, 16)
+    seen = torch.ones(6, k.shape[2]).bool().tril(20)
+    out = torch.nn.functional.scaled_dot_product_attention(q.double(), k.double(), v.double(), seen).to(
+        q.dtype
+    )
+    tensors = (q, k[:, :, 20:], v[:, :, 20:], out)
+    saved = onnx(*tensors) if is_merged else dict(zip("QKVY", tensors, strict=True))
+    saved |= {"past_key": k[:, :, :20], "past_value": v[:, :, :20], "is_causal": 1}
+    assert report(0, "check", save(saved))["coverage"]["forward"]["judged"] == 1
+    report(1, "check", save(saved | {"past_value": saved["past_value"].flip(2)}))
+    assert "past of" in refusal("check", save(saved | {"past_key": k[:1]}))

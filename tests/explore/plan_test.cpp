@@ -84,7 +84,7 @@ TEST(Plan, TheSurveysRefusalsAreCountedAndAnswerTheirQuestion) {
   });
   Report report;
   for (const Trial& trial : trials_of(space_of(runner, report))) EXPECT_FALSE(trial.problem().windowed());
-  EXPECT_EQ(report.coverage.refusals["no window of 31"], 1);
+  EXPECT_EQ(report.coverage.refusals["no window of 31"], 2);
   ASSERT_EQ(report.coverage.plan.size(), 1);
   EXPECT_EQ(std::pair(report.coverage.plan[0].topic, report.coverage.plan[0].answer),
             std::pair(std::string("window"), Answer::refused));

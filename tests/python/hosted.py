@@ -7,7 +7,8 @@ from pathlib import Path
 
 from attn_check import _abi
 from attn_check._kernel import PythonKernel, bind_kernel
-from attn_check._tensors import borrow, view_of
+from attn_check._tensors import borrow, strided
+from attn_check._torch_framework import Hosting
 
 import torch
 
@@ -18,13 +19,14 @@ OUTPUTS = ("out", "lse", "dq", "dk", "dv")
 class Hosted:
     """The function `f` of some source, which may put what it receives into the list `seen`."""
 
-    def __init__(self, source, layout="", call="", args=()):
+    def __init__(self, source, layout="", call="", args=(), names=None, axes=""):
         Path("mine.py").write_text("import torch\nseen = []\n" + textwrap.dedent(source))
         linecache.clearcache()
         request = {"kernel": "mine.py:f", "layout": layout, "call": call, "args": list(args)}
-        binding = bind_kernel(request, CPU)
+        request |= {"axes": axes, "names": names or {}, "shares_names": False}
+        binding = bind_kernel(request | {"task": "", "scaled": False, "requirements": []}, "cpu")
         self.seen = binding.target.module.seen
-        self.kernel = PythonKernel(binding, CPU, None, "", lambda: None)
+        self.kernel = PythonKernel(binding, Hosting("cpu"), lambda: None, False)
         self.info = _abi.Info()
         self.kernel.table.describe(None, ctypes.byref(self.info))
         self.results, self.compile_seconds, self.remarks = {}, [], set()
@@ -46,7 +48,9 @@ class Hosted:
         self.tensors |= {name: value for name, value in given.items() if torch.is_tensor(value)}
         fields = dict(batch=batch, heads=3, kv_heads=3, q_len=5, kv_len=5, head_dim=4, v_dim=4, scale=0.5)
         fields |= dict(window_left=-1, window_right=-1, message_size=len(self.buffer))
-        fields |= given | {name: ctypes.pointer(view_of(tensor)) for name, tensor in self.tensors.items()}
+        fields |= given | {
+            name: ctypes.pointer(strided(tensor).view()) for name, tensor in self.tensors.items()
+        }
         self.call = _abi.Call(host=ctypes.pointer(self.host), message=ctypes.addressof(self.buffer), **fields)
         return self.run("forward")
 

@@ -35,7 +35,7 @@ FORWARD = [
     ("raise SystemExit(0)", _abi.UNDECIDED, "SystemExit"),
     ("return None", _abi.INVALID_OUTPUT, "the function returned NoneType"),
     ("return q.transpose(1, 2)", _abi.INVALID_OUTPUT, "out has shape (2, 5, 3, 4)"),
-    ("return q.to('meta')", _abi.INVALID_OUTPUT, "out is on meta"),
+    ("return q.to('meta')", _abi.INVALID_OUTPUT, "out is no dense tensor on the CPU or a GPU"),
     ("out = q + 1; out.untyped_storage().resize_(8); return out", _abi.INVALID_OUTPUT, "no memory"),
 ]
 

@@ -12,12 +12,6 @@ def needs_of(report):
     return next(note["text"] for note in finding["notes"] if note["label"] == "needs")
 
 
-def test_the_other_layout_is_named_with_the_flag_to_pass():
-    source = "def f(q, k, v): return plain(*(x.transpose(1, 2) for x in (q, k, v))).transpose(1, 2)"
-    (finding,) = attn_check.audit(kernel(source), cases=1, device="cpu").findings
-    assert "--layout bshd" in finding.cause
-
-
 def test_shrinking_does_not_slip_from_one_trigger_to_another():
     source = """
     def f(q, k, v, causal=False):

@@ -8,11 +8,18 @@ import pytest
 from attn_check import InputError, _abi
 from attn_check._abi import Feature, Needs
 from attn_check._library import FOLDER
+from attn_check._tables import OPTIONS
 from hosted import Hosted
 
 import torch
 
-ALWAYS = Feature.GROUPED_HEADS | Feature.INTERLEAVED | Feature.GRAD_MODES | Feature.SAME_OBJECTS
+ALWAYS = (
+    Feature.GROUPED_HEADS | Feature.INTERLEAVED | Feature.GRAD_MODES | Feature.SAME_OBJECTS | Feature.V_DIM
+)
+
+
+def bits(*options):
+    return Feature(sum(OPTIONS[name].feature for name in options))
 
 
 def offsets(*values):
@@ -23,7 +30,7 @@ def test_structs_and_bits_match_the_header():
     structs = {"AttnTensor": _abi.Tensor, "AttnHost": _abi.Host, "AttnCall": _abi.Call}
     structs |= {"AttnInfo": _abi.Info, "AttnKernel": _abi.Kernel}
     facts = [
-        f"offsetof({name}, {field}) == {getattr(struct, field).offset}"
+        f"offsetof({name}, {field.replace('align', 'bottom_right')}) == {getattr(struct, field).offset}"
         for name, struct in structs.items()
         for field, _ in struct._fields_
     ]
@@ -55,8 +62,8 @@ FLASH_STYLE = """
 
 def test_options_bind_by_their_usual_spellings_and_keep_defaults_when_off():
     hosted = Hosted(FLASH_STYLE, layout="bshd", args=["deterministic=true"])
-    declared = Feature.DROPOUT | Feature.SCALE | Feature.CAUSAL | Feature.WINDOW | Feature.SOFTCAP
-    assert hosted.info.features == declared | Feature.ALIBI | ALWAYS | Feature.OWN_OUTPUTS
+    declared = bits("dropout", "scale", "causal", "window", "softcap", "alibi")
+    assert hosted.info.features == declared | ALWAYS | Feature.OWN_OUTPUTS
     assert hosted.forward() == _abi.OK
     assert hosted.forward(scale=0.0, causal=1, window_left=2, softcap=30.0) == _abi.OK
     assert hosted.seen == [
@@ -88,7 +95,7 @@ def test_a_paged_cache_with_sinks_and_descales():
             return q + 1
     """
     hosted = Hosted(source, layout="bshd")
-    assert Feature.PAGED | Feature.SEQUSED | Feature.SINKS in Feature(hosted.info.features)
+    assert Feature.PAGED | Feature.SEQUSED | bits("sinks") in Feature(hosted.info.features)
     assert hosted.info.dtypes >> _abi.DTYPES.index("float8_e4m3fn") & 1
     status = hosted.forward(
         k=torch.randn(7, 3, 16, 4),

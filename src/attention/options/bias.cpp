@@ -22,6 +22,13 @@ void lower_bias(const Problem& p, Program& program) {
   program.addend = Role::bias;
 }
 
+bool adding_the_mask(Problem& p, Edit& edit) {
+  edit = [](Program& program) {
+    program.score = Term::of(Op::score) + Term::input(Role::bias, DType::boolean);
+  };
+  return !p.alibi && !any_is_on(p, Option::Effect::bends);
+}
+
 void learn(Problem& p, int64_t summed_axes) {
   if (p.ragged() || !p.can_have_gradients()) return;
   add_bias(p);
@@ -64,7 +71,8 @@ const Option kBooleanMask{
     .usual = [](Problem& p) { p.bias = DType::boolean; },
     .chance = 7,
     .noun = "boolean mask",
-    .misreadings = {{"bias-ignored", "without the mask", ignoring<kBias>}},
+    .misreadings = {{"bias-ignored", "without the mask", ignoring<kBias>},
+                    {"mask-added", "in which the boolean mask is added, as 0 and 1", adding_the_mask}},
 };
 
 const Option kBiasGradient{

@@ -5,7 +5,7 @@ namespace attn {
 
 const Option kScale{
     .name = "scale",
-    .spellings = "softmax_scale sm_scale scaling",
+    .spellings = "softmax_scale sm_scale scaling bmm1_scale",
     .members = {{ATTN_HELD_AND_PASSED(scale)}},
     .help = "Of the logits (default: 1/sqrt(head size))",
     .placeholder = "X",

@@ -34,7 +34,7 @@ bool capping_late(Problem& p, Edit& edit) {
 
 const Option kSoftcap{
     .name = "softcap",
-    .spellings = "soft_cap logits_soft_cap",
+    .spellings = "soft_cap logits_soft_cap logit_cap attn_logit_softcapping",
     .members = {{ATTN_HELD_AND_PASSED(softcap)}},
     .help = "Logits become X * tanh(logit / X)",
     .placeholder = "X",

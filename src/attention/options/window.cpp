@@ -21,7 +21,7 @@ void edge(Problem& p, Recipe& /*recipe*/, Random& /*random*/) {
 
 const Option kWindow{
     .name = "window",
-    .spellings = "window_size sliding_window",
+    .spellings = "window_size sliding_window local_window_size",
     .members = {{ATTN_HELD_AND_PASSED(window_left), "window_size_left left_window_size"},
                 {ATTN_HELD_AND_PASSED(window_right), "window_size_right right_window_size"}},
     .help = "Keys seen left and right of the diagonal; -1 is unbounded",

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "io/interpret/head_axes.hpp"
+#include "io/interpret/past.hpp"
 #include "io/interpret/precision.hpp"
 #include "io/interpret/reading.hpp"
 #include "io/interpret/stored_options.hpp"
@@ -117,22 +118,31 @@ void settle_gradients(Fields& fields, const ProblemFlags& flags) {
                            (left_out ? " left out by --no-backward" : " cannot be judged without dout"));
 }
 
-void default_descales(Fields& fields) {
+void settle_descales(Fields& fields, Problem& problem) {
   for (const Role role : kDescales) {
     const std::string_view name = name_of(role);
     if (fields.named.try_emplace(name, Field{std::string(name), array_of({1}, DType::f32, {})}).second) {
       fields.assumed.push_back(fmt::format("{} is 1, since none is stored", name));
     }
   }
+  const auto all_hold = [&](const auto& value_for) {
+    return std::ranges::all_of(kDescales, [&](Role role) {
+      const std::vector<double> factors = fields.named.at(name_of(role)).numbers();
+      return std::ranges::all_of(factors, [&](double factor) { return factor == value_for(factors); });
+    });
+  };
+  problem.shared_descales = all_hold([](const auto& factors) { return factors[0]; });
+  problem.unit_descales = all_hold([](const auto&) { return 1.0; });
 }
 
 SavedCall all_readings(Fields& fields, const ReadOptions& options) {
   SavedCase common;
+  join_past(fields);
   settle_gradients(fields, options.flags);
   read_stored_options(fields, options.flags, common);
   settle_precision(fields, options.precision, common.problem);
   const bool on_device = fields.named.at(fields.find("q") != nullptr ? "q" : "qkv").array().on_device;
-  if (is_scaled(common.problem.dtype) && !on_device) default_descales(fields);
+  if (is_scaled(common.problem.dtype) && !on_device) settle_descales(fields, common.problem);
   std::optional<Layout> layout = give_heads_one_axis(fields);
   if (!layout) layout = options.layout ? options.layout : stored_layout(fields);
 

@@ -200,7 +200,7 @@ void settle_precision(Fields& fields, std::optional<DType> stated, Problem& prob
   if (fields.named.contains("bias"))
     problem.bias = bias_type(fields.named["bias"], problem.dtype, inputs_widened, fields);
   for (const Role role : kValueInputs) {
-    if (rule_of(role).type != TensorRule::Type::f32) continue;
+    if (Problem{}.dtype_of(role) != DType::f32) continue;
     for (Field* field : group_of(fields, {name_of(role)})) settle_table(*field, inputs[0]->array().on_device);
   }
   for (const Role role : kParameterGradients)

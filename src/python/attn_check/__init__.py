@@ -1,5 +1,6 @@
 """Checks attention kernels against an fp64 reference, with no tolerance to pick."""
 
+from ._adapter import Call, kernel
 from ._assertion import AttentionError, AttentionWarning, assert_attention
 from ._capture import Capture, capture, watch
 from ._cases import load_case, save_case
@@ -11,6 +12,7 @@ from ._values import Options
 __all__ = [
     "AttentionError",
     "AttentionWarning",
+    "Call",
     "Capture",
     "Finding",
     "Inconclusive",
@@ -24,6 +26,7 @@ __all__ = [
     "check",
     "diff",
     "explain",
+    "kernel",
     "kernels",
     "load_case",
     "merge",

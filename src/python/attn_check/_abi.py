@@ -35,7 +35,10 @@ class Feature(enum.IntFlag):
     BIAS = 1 << 6
     BOOL_MASK = 1 << 7
     GROUPED_HEADS = 1 << 8
+    V_DIM = 1 << 9
+    DROPOUT = 1 << 10
     WRITES_LSE = 1 << 11
+    LSE_BASE_2 = 1 << 12
     VARLEN = 1 << 15
     PAGED = 1 << 16
     SEQUSED = 1 << 17

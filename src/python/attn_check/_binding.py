@@ -1,81 +1,86 @@
-"""Turns a call into Python source. The source that is run is also the source that a bug report shows."""
+"""Reads a function's signature: what each parameter gets, and which calls the function takes."""
 
-import enum
-import math
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
 from inspect import Parameter
 
-from . import _abi
 from ._abi import Feature, Needs
+from ._adapter import Declaration
+from ._axes import Axes
 from ._library import InputError
-from ._parameters import leading_tensors, meaning_of, packed_axis, parameters_of, takes_any_keyword
-from ._shapes import Layouts
-from ._tables import CALL_FIELDS, FUNCTIONS, INPUTS, OPTIONS, PARAMETERS
+from ._parameters import DERIVED, OPERANDS, leading_tensors, meaning_of, parameters_of, takes_any_keyword
+from ._tables import CALL_FIELDS, OPTIONS, PARAMETERS
 from ._target import Target, literal_of
 
 _BITS = {rule.tensor or name: Feature(rule.feature) for name, rule in OPTIONS.items()}
 _BITS |= {name: _BITS[name] | _BITS[gradient] for name, gradient in PARAMETERS.items()}
 # Each set of parameters, if all are there, declares the features beside it.
 _DECLARATIONS = _BITS | {
-    "window_left window_right": Feature.WINDOW,
+    "window_left": Feature.WINDOW,
+    "window_width": Feature.WINDOW,
     "attn_mask": _BITS["bias"] | Feature.BOOL_MASK,
-    "mask": Feature.BOOL_MASK,
+    "mask": Feature.BIAS | Feature.BOOL_MASK,
     "block_mask": _BITS["mask_mod"],
     "cu_seqlens": Feature.VARLEN,
     "cu_seqlens_q cu_seqlens_k": Feature.VARLEN,
+    "cu_seqlens_q seqused_k": Feature.VARLEN,
+    "cu_seqlens_q kv_indices": Feature.VARLEN,
     "seqused_k": Feature.SEQUSED,
     "seqused_k block_table": Feature.PAGED,
+    "kv_indptr kv_indices": Feature.PAGED,
     "out lse": Feature.WRITES_LSE,
 }
-_TENSORS = ("q", "k", "v", "qkv", "kv")
-_FLEX = "__import__('torch.nn.attention.flex_attention', fromlist=['_'])"
-# For a function that must be given one.
-_NO_CHANGE = {"mask_mod": "lambda b, h, q, k: q >= 0", "score_mod": "lambda score, b, h, q, k: score"}
-_WAYS_OF_CALLING = Feature.INTERLEAVED | Feature.GRAD_MODES | Feature.SAME_OBJECTS
+_DENSE_AXES = (
+    *("bhsd", "bshd", "bhsd,bhsd,bshd", "bshd,bshd,bhsd", "bhsd,bhsd,bse", "bshd,bshd,bse", "sbhd"),
+    *("shd", "hsd", "shd,hsd", "bhd,bshd", "bhd,bhsd", "hd,shd"),
+)
+_TEMPLATE = """
+An adapter can make any call. Start from this one, and pass it as the kernel:
 
-
-class Guess(enum.Flag):
-    """What a signature suggests, and a function may still not take."""
-
-    LSE_FLAG = enum.auto()  # Its flag for the LSE can be set.
-    NONE_FOR_A_SIDE = enum.auto()  # Where the whole window defaults to None, so does one open side.
-    SHARED_BIAS = enum.auto()  # A bias that is shared and learned may have a batch or head axis of size 1.
+@attn_check.kernel(takes="{takes}")
+def adapter(call):
+    return {name}({arguments})"""
 
 
 @dataclass
-class _Argument:
+class Argument:
     name: str
     meaning: str | None = None  # A tensor or an option of the call, or else
     constant: str = ""  # the source of a constant.
     keyword: bool = False
     default: object = Parameter.empty
 
-    def defaults_to_open_sides(self) -> bool:
-        return isinstance(self.default, tuple | list) and list(self.default) == [None, None]
+    @property
+    def is_required(self) -> bool:
+        return self.default is Parameter.empty
 
 
-def _is_ambiguous(meaning: str, default: object) -> bool:
+def _meaning_for(parameter: Parameter) -> str | None:
     """Libraries count a window's one width in different ways, and a size that is preset may be a tile's."""
-    if meaning == "window":
-        return isinstance(default, int)
+    meaning, default = meaning_of(parameter.name), parameter.default
+    if meaning == "window_width" and isinstance(default, tuple | list):
+        return "window"
+    if meaning == "window" and (isinstance(default, int) or parameter.annotation in (int, "int")):
+        return None
     is_count = any(name == meaning and kind in ("int64", "optional") for _, name, kind in CALL_FIELDS)
-    return is_count and meaning in OPTIONS and isinstance(default, int) and default > 0
+    if is_count and meaning in OPTIONS and isinstance(default, int) and default > 0:
+        return None
+    return None if meaning in DERIVED and default is not Parameter.empty else meaning
 
 
-def _from_words(words: list[str], constants: dict[str, str]) -> list[_Argument]:
+def _from_words(words: list[str], constants: dict[str, str]) -> list[Argument]:
     arguments = []
     for word in words:
-        meaning = word if word in _TENSORS else meaning_of(word)
         if word in constants:
-            arguments.append(_Argument(word, constant=constants.pop(word)))
-        elif meaning:
-            arguments.append(_Argument(word, meaning))
+            arguments.append(Argument(word, constant=constants.pop(word)))
+        elif meaning := meaning_of(word):
+            arguments.append(Argument(word, meaning))
         elif literal := literal_of(word):
-            arguments.append(_Argument(word, constant=literal))
+            arguments.append(Argument(word, constant=literal))
         else:
             raise InputError(f"--call: '{word}' is no tensor, option or literal; pass --arg {word}=VALUE")
-    if {letter for word in words if word in _TENSORS for letter in word} != set("qkv"):
+    if {letter for x in arguments if x.meaning in OPERANDS for letter in x.meaning} != set("qkv"):
         raise InputError(f"--call must name q, k and v, apart or packed, but is '{','.join(words)}'")
     return arguments
 
@@ -88,35 +93,69 @@ def _lse_request(target: Target) -> str | None:
     return None
 
 
+def _meanings(
+    target: Target, parameters: list[Parameter], stated: Mapping[str, str]
+) -> dict[str, str | None]:
+    """Q, K and V go by their names where all have one, and else by position. A meaning is given once."""
+    meanings = {p.name: stated[p.name] or None if p.name in stated else _meaning_for(p) for p in parameters}
+    if {letter for x in meanings.values() if x in OPERANDS for letter in x} != set("qkv"):
+        names = [name for name, meaning in meanings.items() if meaning != "module"]
+        operands = leading_tensors(names)
+        if len(names) < len(operands):
+            raise InputError(
+                f"{target.name} has too few parameters for q, k and v; describe them with --call"
+            )
+        meanings |= dict(zip(names, operands, strict=False))
+    taken: set[str] = set()
+    for name in sorted(meanings, key=lambda name: name not in stated):
+        if (meaning := meanings[name]) in OPERANDS and not taken.isdisjoint(meaning):
+            meanings[name] = None
+        taken.update(meaning if meaning in OPERANDS else "")
+    return meanings
+
+
+def _failure(target: Target, arguments: list[Argument], missing: list[str]) -> InputError:
+    used = [x for x in arguments if x.meaning or x.name in missing]
+    words = [f"{x.name}=" * x.keyword + (f"call.{x.meaning}" if x.meaning else "...") for x in used]
+    takes = " ".join(x.meaning for x in used if x.meaning and x.meaning not in (*OPERANDS, "scale"))
+    return InputError(
+        f"{target.name} needs a value for its parameter '{missing[0]}'; pass --arg {missing[0]}=VALUE for a "
+        f"constant, or name its meaning as in --map scale={missing[0]}."
+        + _TEMPLATE.format(takes=takes, name=target.name, arguments=", ".join(words))
+    )
+
+
 def _from_signature(
-    target: Target, parameters: list[Parameter], constants: dict[str, str]
-) -> list[_Argument]:
-    tensors = leading_tensors([parameter.name for parameter in parameters])
-    if len(parameters) < len(tensors):
-        raise InputError(f"{target.name} has too few parameters for q, k and v; describe them with --call")
-    arguments = [
-        _Argument(parameter.name, tensor, keyword=parameter.kind == Parameter.KEYWORD_ONLY)
-        for parameter, tensor in zip(parameters, tensors, strict=False)
-    ]
-    for parameter in parameters[len(tensors) :]:
-        name, default = parameter.name, parameter.default
-        argument = _Argument(name, keyword=parameter.kind != Parameter.POSITIONAL_ONLY, default=default)
-        meaning = meaning_of(name)
-        if name in constants:
-            argument.constant = constants.pop(name)
-        elif meaning and not _is_ambiguous(meaning, default):
+    target: Target, parameters: list[Parameter], constants: dict[str, str], declared: Declaration
+) -> list[Argument]:
+    meanings = _meanings(target, parameters, declared.names)
+    makes_results = {"return_lse", "out"} <= {
+        meanings[p.name] for p in parameters if p.default is not p.empty
+    }
+    arguments, missing, by_position = [], [], True
+    for parameter in parameters:
+        name, default, meaning = parameter.name, parameter.default, meanings[parameter.name]
+        by_position &= meaning in (*OPERANDS, "module") and parameter.kind != Parameter.KEYWORD_ONLY
+        keyword = not by_position and parameter.kind != Parameter.POSITIONAL_ONLY
+        argument = Argument(name, keyword=keyword, default=default)
+        if name in constants or name in declared.constants:
+            argument.constant = constants.pop(name, "") or declared.constants[name]
+        elif name in declared.arrays:
+            argument.meaning = "array"
+        # An LSE that the function makes has its own order of axes.
+        elif meaning and not (meaning == "lse" and makes_results and not argument.is_required):
             argument.meaning = meaning
         elif name == "return_aux" and "return_lse" not in constants and (request := _lse_request(target)):
             argument.meaning, argument.constant = "return_lse", request
-        elif default is Parameter.empty:
-            raise InputError(
-                f"{target.name} needs a value for its parameter '{name}'; pass --arg {name}=VALUE"
-            )
+        elif argument.is_required:
+            missing.append(name)
         elif argument.keyword:
             continue
         else:
             argument.constant = f"defaults[{name!r}]" if literal_of(repr(default)) is None else repr(default)
         arguments.append(argument)
+    if missing:
+        raise _failure(target, arguments, missing)
     if constants and not takes_any_keyword(target.function):
         raise InputError(f"--arg: {target.name} has no parameter '{next(iter(constants))}'")
     return arguments
@@ -125,162 +164,95 @@ def _from_signature(
 class Binding:
     """How one Python function is called, and which features it has."""
 
-    def __init__(self, target: Target, layout: str, words: str, constants: dict[str, str]) -> None:
-        self.target = target
+    def __init__(
+        self, target: Target, declared: Declaration, layout: str, words: str, constants: dict[str, str]
+    ) -> None:
+        self.target, self.declared = target, declared
         parameters = parameters_of(target.function)
-        stated = set(constants)
+        stated = {*constants, *declared.constants}
         self.defaults = {parameter.name: parameter.default for parameter in parameters}
-        self.guessed = not words and not parameters
-        if words or self.guessed:
-            self._arguments = _from_words([word.strip() for word in (words or "q,k,v").split(",")], constants)
+        self.lacks_signature = not words and not parameters
+        if words or self.lacks_signature:
+            self.arguments = _from_words([word.strip() for word in (words or "q,k,v").split(",")], constants)
         else:
-            self._arguments = _from_signature(target, parameters, constants)
-        self._arguments += [_Argument(name, constant=text, keyword=True) for name, text in constants.items()]
+            self.arguments = _from_signature(target, parameters, constants, declared)
+        self.arguments += [Argument(name, constant=text, keyword=True) for name, text in constants.items()]
 
-        stated |= {argument.name for argument in self._arguments if argument.meaning}
+        stated |= {argument.name for argument in self.arguments if argument.meaning}
         self.unbound = [] if words else [name for name in self.defaults if name not in stated]
         # One flag is enough, and a function may forbid two.
-        for flag in [argument for argument in self._arguments if argument.meaning == "return_lse"][:-1]:
-            if flag.keyword and flag.default is not Parameter.empty:
-                self._arguments.remove(flag)
-        self.guesses = ~Guess(0)
+        for flag in [argument for argument in self.arguments if argument.meaning == "return_lse"][:-1]:
+            if flag.keyword and not flag.is_required:
+                self.arguments.remove(flag)
+        self.meanings = {argument.meaning for argument in self.arguments}
+        self.required = {argument.meaning for argument in self.arguments if argument.is_required}
+        self.fills_out = "out" in self.meanings
+        self.takes_fp8 = False
+        self._find_features()
+        self._find_needs(layout)
 
-        self.meanings = {argument.meaning for argument in self._arguments}
-        required = {argument.meaning for argument in self._arguments if argument.default is Parameter.empty}
-        self.features = _WAYS_OF_CALLING | (Feature(0) if "qkv" in self.meanings else Feature.GROUPED_HEADS)
+    def settle_descales(self, is_asked_for_fp8: bool) -> None:
+        """Any function of tensors can be given fp8, so one without factors gets it only on request."""
+        has_tensors, has_numbers = (
+            self.meanings.issuperset(name + kind for name in "qkv") for kind in ("_descale", "_scale")
+        )
+        self.takes_fp8 = has_tensors or has_numbers or is_asked_for_fp8
+        if self.takes_fp8 and not has_tensors:
+            self.requires.append("one-descale" if has_numbers else "no-descales")
+
+    def _find_features(self) -> None:
+        self.features = Feature.INTERLEAVED | Feature.GRAD_MODES | Feature.SAME_OBJECTS
+        self.features |= Feature(0) if "qkv" in self.meanings else Feature.GROUPED_HEADS
+        self.features |= Feature(0) if self.fills_out else Feature.OWN_OUTPUTS
         for names, features in _DECLARATIONS.items():
             self.features |= features if self.meanings.issuperset(names.split()) else Feature(0)
-        self.fills_out = "out" in self.meanings
-        self.features |= Feature(0) if self.fills_out else Feature.OWN_OUTPUTS
-        self.takes_fp8 = self.meanings.issuperset(("q_descale", "k_descale", "v_descale"))
+        for name in self.declared.conventions.split():
+            self.features |= Feature[name]
+        self.guessed = Feature.V_DIM if "v" in self.meanings else Feature(0)
+        if "mask" in self.meanings and self.meanings.isdisjoint(("bias", "attn_mask")):
+            self.guessed |= Feature.BIAS | Feature.BOOL_MASK
+        self.features |= self.guessed
 
+    def _find_needs(self, layout: str) -> None:
         has_offsets = Feature.VARLEN in self.features
-        only_packed = has_offsets and not required.isdisjoint(("cu_seqlens", "cu_seqlens_q"))
-        self.layout = layout or ("thd" if only_packed else "bhsd")
-        self.needs = Needs(0) if self.layout == "bhsd" else Needs.ROW_MAJOR_HEADS
-        self.needs |= Needs.VARLEN if only_packed or (has_offsets and layout == "thd") else Needs(0)
-        self.needs |= (
-            Needs.PAGED if "block_table" in required and Feature.PAGED in self.features else Needs(0)
+        only_packed = has_offsets and not self.required.isdisjoint(("cu_seqlens", "cu_seqlens_q"))
+        only_paged = Feature.PAGED in self.features and not self.required.isdisjoint(
+            ("block_table", "kv_indices")
         )
+        has_slots = "kv_indices" in self.meanings and "last_page_len" not in self.meanings
+        self.choices = self._axes_to_try(only_packed, only_paged, has_slots, layout)
+        self.axes = self.choices[0]
+        self.requires = self.declared.requires.replace(",", " ").split() + ["max-page=1"] * has_slots
+
+        is_packed = only_packed or (has_offsets and self.axes.q == "shd")
+        order = self.axes.q.replace("e", "hd") if "s" in self.axes.q else self.axes.kv
+        self.needs = Needs.ROW_MAJOR_HEADS if order.find("s") < order.find("h") else Needs(0)
+        self.needs |= Needs.VARLEN if is_packed else Needs(0)
+        self.needs |= Needs.PAGED if only_paged else Needs(0)
         self.needs |= Needs(0) if self.meanings.isdisjoint(("qkv", "cu_seqlens")) else Needs.SAME_LENGTH
+        self.requires += ["max-batch=1"] * ("b" not in self.axes.q and not is_packed)
+        self.requires += ["max-queries=1"] * ("s" not in self.axes.q)
+
+    def _axes_to_try(self, only_packed: bool, only_paged: bool, has_slots: bool, layout: str) -> list[Axes]:
+        """The likeliest first. Of a stated layout, only the result's axes and a cache's are open."""
+        if self.declared.axes:
+            return [Axes.parse(self.declared.axes)]
+        texts: tuple[str, ...] = _DENSE_AXES
+        if has_slots:
+            texts = ("shd,bhd",) if only_packed else ("bhd", "bshd,bhd")
+        elif only_packed:
+            texts = ("shd", "shd,bhsd") if only_paged else ("shd",)
+        elif only_paged:
+            texts = ("bhsd", "bshd", "bhd,bshd", "bhd,bhsd", "bshd,bhsd")
+        elif "module" in self.meanings:
+            texts = ("bhsd,bhsd,bshd", *texts)
+        elif "num_heads" in self.meanings:
+            texts = (*texts[:2], "bse", *texts[2:])
+        choices = list(dict.fromkeys(map(Axes.parse, texts)))
+        stated = Axes.parse(layout or "bhsd")
+        return [axes for axes in choices if not layout or axes.q == stated.q] or [stated]
 
     def summary(self) -> str:
         """As "attend(q, k, v, causal=causal, block=64) on bshd tensors"."""
-        words = [(f"{a.name}=" if a.keyword else "") + (a.meaning or a.constant) for a in self._arguments]
-        return f"{self.target.name}({', '.join(words)}) on {self.layout} tensors"
-
-    def layouts(self, call: _abi.Call) -> Layouts:
-        return Layouts.of(
-            self.layout, bool(call.cu_seqlens_q), bool(call.cu_seqlens_k), bool(call.block_table)
-        )
-
-    def obstacle(self, call: _abi.Call) -> str | None:
-        """Why the call cannot be put to this function."""
-        if self.layout == "thd" and not call.cu_seqlens_q and call.batch != 1:
-            return "packed tokens without cu_seqlens hold one sequence"
-        if "qkv" in self.meanings and call.heads != call.kv_heads:
-            return "packed QKV has as many KV heads as query heads"
-        return None
-
-    def views(self, call: _abi.Call) -> dict[str, tuple[tuple[str, ...], str]]:
-        """Each tensor that the function gets: the call's fields that it is made of, and its source.
-
-        The source names them as they are in the call, with their four axes.
-        """
-        layouts, views = self.layouts(call), {}
-        for text in (self._value(argument, call)[0] for argument in self._arguments if argument.meaning):
-            name = text.partition("[")[0]
-            if name in ("qkv", "kv"):
-                parts = ", ".join(part + layouts.step(part) for part in name)
-                views[name] = (tuple(name), f"torch.stack([{parts}], {packed_axis(layouts.of_tensor(name))})")
-            elif name in (*INPUTS, "out", "lse"):
-                views[name] = ((name,), name + layouts.step(name))
-        return views
-
-    def expression(self, call: _abi.Call) -> str:
-        """The call of `function`, on the tensors that `views` names."""
-        words = []
-        for argument in self._arguments:
-            text, off = self._value(argument, call) if argument.meaning else (argument.constant, False)
-            if argument.keyword and off and (argument.default is None or repr(argument.default) == text):
-                continue
-            if off and argument.default is None:
-                text = "None"
-            words.append(f"{argument.name}={text}" if argument.keyword else text)
-        return f"function({', '.join(words)})"
-
-    def guesses_in(self, call: _abi.Call) -> Guess:
-        """Those that shape this call."""
-        used = Guess(0)
-        # Inference goes without the flag, so that the path without it is tried too.
-        if "return_lse" in self.meanings and "lse" not in self.meanings and not call.grad_mode:
-            used |= Guess.LSE_FLAG
-        if self._window(call).count(-1) == 1 and any(
-            argument.meaning == "window" and argument.default is None for argument in self._arguments
-        ):
-            used |= Guess.NONE_FOR_A_SIDE
-        if call.dbias and call.dbias.contents.size[:2] != call.bias.contents.size[:2]:
-            used |= Guess.SHARED_BIAS
-        return used & self.guesses
-
-    def unvouched_types(self, call: _abi.Call) -> set[str]:
-        """The names of the types that we pass where no default says that the function takes them."""
-        types = set()
-        for argument in self._arguments:
-            if argument.meaning and self._value(argument, call)[0] == "None" and argument.default is not None:
-                types.add("NoneType")
-            if argument.meaning == "window" and not isinstance(argument.default, tuple):
-                types.add("tuple")
-        return types
-
-    def _window(self, call: _abi.Call) -> tuple[int, int]:
-        return call.window_left, 0 if call.causal and "causal" not in self.meanings else call.window_right
-
-    def _value(self, argument: _Argument, call: _abi.Call) -> tuple[str, bool]:
-        """The source of a value, and whether it leaves its option off."""
-        meaning = argument.meaning or ""
-        if meaning in (*_TENSORS, "out", "lse"):
-            return meaning, False
-        if meaning == "return_lse":
-            wanted = "lse" in self.meanings or Guess.LSE_FLAG in self.guesses_in(call)
-            return (argument.constant or "True", False) if wanted else ("False", True)
-
-        if meaning in ("bias", "attn_mask", "mask"):
-            is_boolean = bool(call.bias) and _abi.DTYPES[call.bias.contents.dtype] == "bool"
-            takers = ("mask", "attn_mask", "bias") if is_boolean else ("bias", "attn_mask", "mask")
-            takes_it = call.bias and meaning == next(name for name in takers if name in self.meanings)
-            if takes_it and Guess.SHARED_BIAS in self.guesses_in(call):
-                return "bias[:{}, :{}]".format(*call.dbias.contents.size), False
-            return ("bias", False) if takes_it else ("None", True)
-        if meaning == "block_mask" and call.mask_mod:
-            sizes = f"{call.batch}, {call.heads}, {call.q_len}, {call.kv_len}"
-            return f"{_FLEX}.create_block_mask(mask_mod, {sizes}, {('cpu', 'cuda')[call.device]!r})", False
-        if meaning in (*FUNCTIONS, "block_mask"):
-            absent = _NO_CHANGE.get(meaning, "None") if argument.default is Parameter.empty else "None"
-            return (meaning, False) if getattr(call, meaning, None) else (absent, True)
-        field = "cu_seqlens_q" if meaning == "cu_seqlens" else meaning
-        if field in INPUTS:
-            return (field, False) if getattr(call, field) else ("None", True)
-
-        left, right = window = self._window(call)
-        if meaning == "window" and (
-            argument.defaults_to_open_sides() or Guess.NONE_FOR_A_SIDE in self.guesses_in(call)
-        ):
-            return repr(tuple(None if side < 0 else side for side in window)), window == (-1, -1)
-        if meaning == "diagonal":
-            aligned = call.kv_len - call.q_len if call.align else 0
-            absent = repr(aligned if argument.default is Parameter.empty else argument.default)
-            return (repr(call.diagonal[0]), False) if call.diagonal else (absent, True)
-        value, off = {
-            "causal": (bool(call.causal), False),
-            "scale": (call.scale, 1 / math.sqrt(call.head_dim)),
-            "window": (window, (-1, -1)),
-            "window_left": (left, -1),
-            "window_right": (right, -1),
-            "enable_gqa": (call.heads != call.kv_heads, False),
-            "max_seqlen": (call.q_len, None if call.cu_seqlens_q else call.q_len),
-            "max_seqlen_q": (call.q_len, None if call.cu_seqlens_q else call.q_len),
-            "max_seqlen_k": (call.kv_len, None if call.cu_seqlens_q else call.kv_len),
-        }.get(meaning) or (getattr(call, meaning), 0)
-        # None may stand for "decide for me", so causality is always stated.
-        return repr(value), value == off and not (meaning == "causal" and argument.default is None)
+        words = [(f"{a.name}=" if a.keyword else "") + (a.meaning or a.constant) for a in self.arguments]
+        return f"{self.target.name}({', '.join(words)}) on {self.axes} tensors"

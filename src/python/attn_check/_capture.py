@@ -10,8 +10,9 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from ._library import FOLDER, InputError, ask, library
+from ._notes import current_capture
 from ._report import Report
-from ._startup import attach, current_capture, note_extensions
+from ._startup import attach, note_extensions
 from ._values import Layout, checked_layout
 
 Function = TypeVar("Function", bound=Callable[..., Any])

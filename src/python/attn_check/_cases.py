@@ -37,7 +37,7 @@ def load_case(
     Tensors come in `layout` order, which also tells how to read a file that does not record its own. They
     have the strides, offsets and shared storages with which they were saved.
     """
-    from ._shapes import Layouts
+    from ._axes import Axes, step_to
 
     request = json.dumps({"layout": checked_layout(layout), "precision": None}).encode()
     try:
@@ -50,8 +50,8 @@ def load_case(
         raise InputError(f"{os.fspath(path)} holds a batch without offsets, which has no layout 'thd'")
     packed = bool(problem["cu_seqlens_q"])
     layout = layout or ("thd" if packed else "bhsd")
-    layouts = Layouts.of(layout, packed, bool(problem["cu_seqlens_k"]), problem["page_size"] > 0)
-    case = {name: eval(name + layouts.step(name), {name: tensor}) for name, tensor in tensors.items()}
+    axes = Axes.parse(layout).in_call(packed, bool(problem["cu_seqlens_k"]), problem["page_size"] > 0)
+    case = {name: eval(name + step_to(axes.of(name)), {name: tensor}) for name, tensor in tensors.items()}
     case |= _index_tables(problem, device)
     return case | {"layout": layout} | _options(answer["options"], problem, tensors["q"])
 
@@ -60,7 +60,8 @@ def _copies(described: dict[str, Any], device: str | torch.device) -> dict[str, 
     import torch
 
     from . import _abi
-    from ._tensors import DTYPES, borrow, elements_spanned
+    from ._framework import elements_spanned
+    from ._tensors import DTYPES, borrow
 
     def storage_of(name: str) -> object:
         return name if described[name]["storage"] < 0 else described[name]["storage"]

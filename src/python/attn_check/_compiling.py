@@ -25,6 +25,9 @@ _COMPILERS: dict[str, set[str] | None] = {
     "/torch/_inductor/runtime/triton_heuristics.py": {"precompile", "bench"},
     "/torch/utils/cpp_extension.py": None,
     "/cutlass/base_dsl/compiler.py": None,
+    "/jax/_src/compiler.py": None,
+    "/jax/_src/interpreters/mlir.py": None,
+    "/cupy/cuda/compiler.py": None,
     "/flashinfer/jit/": None,
     "/tilelang/engine/": None,
 }

@@ -5,10 +5,10 @@ import dis
 import functools
 import linecache
 import re
+import sys
 from dataclasses import dataclass, field
-from types import TracebackType
-
-import torch
+from types import CodeType, TracebackType
+from typing import Any
 
 from . import _abi
 from ._target import user_traceback
@@ -19,8 +19,12 @@ def _any_of(*patterns: str) -> re.Pattern[str]:
 
 
 CALL_SITE = "<attn-check call>"  # The file name of the code by which we call a kernel.
-_SHORTAGE = _any_of("out of memory", "can't allocate memory", "ALLOC_FAILED", "_STATUS_NOT_INITIALIZED")
-_CUDA_ERROR = re.compile(r"CUDA error|CUDA driver error|Error \[CUDA\]|cudaError|_STATUS_EXECUTION_FAILED")
+_SHORTAGE = _any_of(
+    "out of memory", "OUT_OF_MEMORY", "can't allocate memory", "ALLOC_FAILED", "_STATUS_NOT_INITIALIZED"
+)
+_CUDA_ERROR = re.compile(
+    r"CUDA error|CUDA driver error|Error \[CUDA\]|cudaError|CUDA_ERROR_|_STATUS_EXECUTION_FAILED"
+)
 _WRONG_CALL = _any_of("positional argument", "keyword argument", "keyword-only", "incompatible function arg")
 # PyTorch's ways to say that a function has no backward pass, or no code for a dtype.
 _NOT_OFFERED = _any_of(
@@ -50,7 +54,7 @@ _COMPILER_REFUSALS = {
     *("OutOfResources", "CompilationError", "PTXASError", "NoValidChoicesError", "Unsupported"),
     *("BackendCompilerFailed", "InductorError", "LoweringException", "SubprocException"),
 }
-_FRAMEWORKS = ("torch", "numpy", "einops", "builtins", "math", "_operator")
+_FRAMEWORKS = ("torch", "numpy", "jax", "jaxlib", "cupy", "einops", "builtins", "math", "_operator")
 _ASSERTIONS = ("_assert", "_check", "_check_with", "_check_value", "_check_not_implemented")
 
 
@@ -67,6 +71,15 @@ class Circumstances:
     backward: bool = False
     unvouched_types: set[str] = field(default_factory=set)  # That we passed on a guess.
     after_inference: bool = False  # An earlier call ran in inference mode, and this one does not.
+
+
+@functools.lru_cache(maxsize=256)
+def _compiled(source: str) -> CodeType:
+    return compile(source, CALL_SITE, "eval")
+
+
+def evaluate(source: str, names: dict[str, Any]) -> Any:
+    return eval(_compiled(source), names)
 
 
 def _is_framework(module: object) -> bool:
@@ -109,7 +122,7 @@ def _has_own_checks(entry: TracebackType, name: list[str]) -> bool:
     try:
         callee = functools.reduce(getattr, name[1:], scope[name[0]])
     except Exception:
-        return not hasattr(torch.Tensor, name[-1])
+        return not hasattr(getattr(sys.modules.get("torch"), "Tensor", None), name[-1])
     if "attention" in getattr(callee, "__name__", ""):
         return True
     owner = getattr(callee, "__self__", None)
@@ -118,13 +131,20 @@ def _has_own_checks(entry: TracebackType, name: list[str]) -> bool:
     )
 
 
+def _is_in_attention(entries: list[TracebackType]) -> bool:
+    """Whether a framework's own attention function, or its helper in the same file, has raised."""
+    codes = [entry.tb_frame.f_code for entry in entries]
+    return any("attention" in code.co_name and code.co_filename == codes[-1].co_filename for code in codes)
+
+
 def _is_deliberate(error: BaseException) -> bool:
     entries, entry = [], error.__traceback__
     while entry is not None:
         entries.append(entry)
         entry = entry.tb_next
-    while entries[-1].tb_frame.f_code.co_name in _ASSERTIONS and entries[-1].tb_frame.f_globals is vars(
-        torch
+    while (
+        entries[-1].tb_frame.f_code.co_name in _ASSERTIONS
+        and entries[-1].tb_frame.f_globals["__name__"] == "torch"
     ):
         entries.pop()  # These stand for an assert statement of their caller.
     last = entries[-1]
@@ -132,7 +152,7 @@ def _is_deliberate(error: BaseException) -> bool:
     module = frame.f_globals.get("__name__", "")
     operation = dis.opname[frame.f_code.co_code[last.tb_lasti]]
     if operation == "RAISE_VARARGS" or last.tb_next is not None:
-        is_fused = "attention" in module or ".flex" in module
+        is_fused = "attention" in module or ".flex" in module or _is_in_attention(entries)
         return is_fused or not _is_framework(module)
 
     # Compiled code has raised it.
@@ -170,7 +190,7 @@ def outcome_of(error: BaseException, circumstances: Circumstances) -> Outcome:
     is_environment = not isinstance(error, Exception) or isinstance(
         error, MemoryError | ImportError | OSError
     )
-    if is_environment or isinstance(error, torch.OutOfMemoryError) or _SHORTAGE.search(text):
+    if is_environment or type(error).__name__ == "OutOfMemoryError" or _SHORTAGE.search(text):
         return Outcome(_abi.UNDECIDED, user_traceback(error))
     if isinstance(error, RuntimeError) and _CUDA_ERROR.search(text):
         return Outcome(_abi.ERROR, text.splitlines()[0])

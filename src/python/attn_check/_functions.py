@@ -3,29 +3,30 @@
 import ctypes
 import functools
 import json
+import sys
 from collections.abc import Callable
 from typing import Any
-
-import torch
 
 from . import _abi
 from ._library import ask
 from ._tables import FUNCTIONS
 
-Function = Callable[..., torch.Tensor]
+Function = Callable[..., Any]
 
 
 @functools.lru_cache(maxsize=64)
 def _maker(source: str) -> Callable[..., Function]:
     """Functions that differ only in their tables share their code, which spares torch.compile its work."""
-    scope: dict[str, Any] = {"torch": torch}
+    scope: dict[str, Any] = {"torch": sys.modules["torch"]}
     exec(source, scope)
     maker: Callable[..., Function] = scope["make"]
     return maker
 
 
-def function_from(source: dict[str, str], device: str | torch.device) -> Function:
-    function = _maker(source["maker"])(*eval(f"[{source['tables']}]", {"torch": torch, "device": device}))
+def function_from(source: dict[str, str], device: object) -> Function:
+    function = _maker(source["maker"])(
+        *eval(f"[{source['tables']}]", {"torch": sys.modules["torch"], "device": device})
+    )
     function.__name__ = source["name"]
     return function
 
@@ -33,7 +34,7 @@ def function_from(source: dict[str, str], device: str | torch.device) -> Functio
 class PassedFunctions:
     """Those of the latest call, by their names."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: str) -> None:
         self._device = device
         self._ids: dict[str, int] = {}
         self.by_name: dict[str, Function] = {}

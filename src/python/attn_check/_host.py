@@ -1,7 +1,7 @@
 """The process from which workers for PyTorch and Python kernels are forked. The supervisor runs it by path.
 
 It imports torch once and never touches CUDA, so that a worker lost to a fault is replaced in a moment.
-Given an option and a function's name, it traces that function instead.
+Given a job, such as a function to trace, it does that instead.
 """
 
 import os
@@ -20,9 +20,9 @@ def main() -> int:
     sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules[spec.name])
 
-    from attn_check._hosting import serve, serve_trace
+    from attn_check._hosting import serve, serve_once
 
-    return serve_trace(*sys.argv[1:]) if sys.argv[1:] else serve()
+    return serve_once(*sys.argv[1:]) if sys.argv[1:] else serve()
 
 
 if __name__ == "__main__":

@@ -14,7 +14,10 @@ import warnings
 from typing import Any
 
 from . import _abi
-from ._library import Inconclusive, InputError, adapter, library
+from ._framework import framework_named, inferred_framework
+from ._kernel import PythonKernel, bind_kernel
+from ._library import Inconclusive, InputError, library
+from ._target import load_target
 
 BACKENDS = ("flash", "efficient", "cudnn", "math")
 # Slow to import. Those that one worker needed are imported before the next is forked.
@@ -51,13 +54,8 @@ class _Host:
         self._needed = mmap.mmap(-1, len(_SLOW_MODULES))  # Shared with the workers.
         self._tried: list[str] = []
         self._kernel: object = None  # Keeps the table's callbacks alive.
-        self._without_torch = ""
-        try:
+        with contextlib.suppress(Exception):  # A kernel that needs it says so.
             importlib.import_module("torch")
-        except Exception as error:
-            self._without_torch = (
-                f"{sys.executable} cannot import torch ({error}); choose another with --python"
-            )
 
     def fork(self) -> int:
         needed = [name for name, flag in zip(_SLOW_MODULES, self._needed[:], strict=True) if flag]
@@ -71,11 +69,11 @@ class _Host:
 
     def load(self, request: bytes, kernel: Any, message: int, message_size: int) -> int:
         try:
-            if self._without_torch:
-                raise Inconclusive(self._without_torch)
             options = json.loads(request)
-            kernel[0] = self._table_for(options)
-            _abi.write_message(message, message_size, json.dumps(_versions(options["kernel"])))
+            kernel[0], answer = self._table_for(options)
+            _abi.write_message(
+                message, message_size, json.dumps(answer | {"versions": _versions(options["kernel"])})
+            )
             return _abi.OK
         except (InputError, Inconclusive) as error:
             _abi.write_message(message, message_size, str(error))
@@ -89,60 +87,50 @@ class _Host:
             if name in sys.modules:
                 self._needed[i] = 1
 
-    def _table_for(self, request: dict[str, Any]) -> int:
-        import torch
-
-        from ._kernel import PythonKernel, bind_kernel
-
-        name, device = request["kernel"], torch.device(request["device"])
-        backend = name.removeprefix("torch:")
-        if name.startswith("torch:") and backend not in (*BACKENDS, "varlen"):
-            raise InputError(f"there is no {name}; PyTorch's kernels are {', '.join(BACKENDS)} and varlen")
-        if device.type == "cuda" and not torch.cuda.is_available():
-            raise Inconclusive(f"PyTorch {torch.__version__} in {sys.executable} sees no GPU")
-        if backend in BACKENDS:
-            backends = _with_allocator("backends", device.type)
-            _enter(device)
-            backends.attn_check_kernel.restype = ctypes.c_void_p
-            return int(backends.attn_check_kernel(backend.encode()))
-
-        allocator, remark = None, ""
-        try:
-            allocator = _with_allocator("allocator", device.type)
-        except Inconclusive as error:
-            remark = f"; the tensors that it allocates are not guarded: {str(error).splitlines()[0]}"
-        _enter(device)
-        self._kernel = PythonKernel(
-            bind_kernel(request, device), device, allocator, remark, self._note_imports
-        )
+    def _table_for(self, request: dict[str, Any]) -> tuple[int, dict[str, object]]:
+        name, device = request["kernel"], request["device"]
+        if name.startswith("torch:") and name != "torch:varlen":
+            return _backend(name.removeprefix("torch:"), device), {}
+        framework = framework_named(
+            "torch" if request["task"] else request["framework"] or inferred_framework(name)
+        )(device)
+        framework.guard_allocations()
+        binding = bind_kernel(request, framework.device)
+        self._kernel = PythonKernel(binding, framework, self._note_imports, request["lists_launches"])
         self._note_imports()
-        return ctypes.addressof(self._kernel.table)
+        # A sanitizer would report what a wrong guess makes the kernel do.
+        requirements = [
+            *framework.requires,
+            *binding.requires,
+            *["same-dims"] * bool(request["sanitizer_log"]),
+        ]
+        answer = {
+            "axes": list(map(str, binding.choices)),
+            "requirements": requirements,
+            "guessed": binding.guessed,
+        }
+        return ctypes.addressof(self._kernel.table), answer
+
+
+def _backend(name: str, device: str) -> int:
+    if name not in BACKENDS:
+        raise InputError(f"there is no torch:{name}; PyTorch's kernels are {', '.join(BACKENDS)} and varlen")
+    framework_named("torch")
+    from ._torch_framework import enter, hooked, require
+
+    require(device)
+    backends = hooked("backends", device)
+    enter(device)
+    backends.attn_check_kernel.restype = ctypes.c_void_p
+    return int(backends.attn_check_kernel(name.encode()))
 
 
 def _versions(kernel: str) -> dict[str, str]:
-    import torch
-
-    versions = {"pytorch": torch.__version__, "triton": getattr(sys.modules.get("triton"), "__version__", "")}
-    if kernel == "torch:cudnn" and torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-        versions["cudnn"] = torch.backends.cudnn.version()  # type: ignore[no-untyped-call]
+    modules = {"pytorch": "torch"} | {name: name for name in ("triton", "jax", "cupy")}
+    versions = {name: getattr(sys.modules.get(module), "__version__", "") for name, module in modules.items()}
+    if kernel == "torch:cudnn" and sys.modules["torch"].cuda.is_initialized():
+        versions["cudnn"] = sys.modules["torch"].backends.cudnn.version()
     return {name: str(version) for name, version in versions.items() if version}
-
-
-def _with_allocator(part: str, device_type: str) -> ctypes.CDLL:
-    loaded = adapter(part)
-    loaded.attn_torch_prepare_allocator.restype = ctypes.c_char_p
-    failure = loaded.attn_torch_prepare_allocator(_abi.CUDA if device_type == "cuda" else _abi.CPU)
-    if failure:
-        raise Inconclusive(f"cannot hook PyTorch's allocator: {failure.decode()}")
-    return loaded
-
-
-def _enter(device: Any) -> None:
-    import torch
-
-    if device.type == "cuda":
-        torch.cuda.set_device(device.index or 0)
-        torch.cuda.current_stream()  # Initialises PyTorch's CUDA state.
 
 
 def serve() -> int:
@@ -153,21 +141,20 @@ def serve() -> int:
     return int(library().attn_check_host(ctypes.byref(hooks)))
 
 
-def serve_trace(option: str, name: str) -> int:
-    """Answers on descriptor 3, with the expression or the reason why there is none."""
+def serve_once(job: str, name: str, detail: str) -> int:
+    """Traces a function, or describes a task. The answer, or why there is none, goes to descriptor 3."""
     with os.fdopen(3, "w", errors="replace") as answer:
         try:
-            import torch
-        except ImportError as error:
-            answer.write(f"{sys.executable} cannot import torch ({error}); choose another with --python")
-            return 3
-        from ._target import load_target
-        from ._tracing import trace
+            framework_named("torch")
+            from ._tasks import describe
+            from ._tracing import trace
 
-        try:
-            target = load_target(name, {}, torch.device("cpu"))
-            answer.write(trace(option, target.function, target.name))
-        except InputError as error:
+            if job == "describe":
+                answer.write(describe(name, detail))
+            else:
+                target = load_target(name, {}, "cpu")
+                answer.write(trace(detail, target.function, target.name))
+        except (InputError, Inconclusive) as error:
             answer.write(str(error))
-            return 2
+            return 2 if isinstance(error, InputError) else 3
     return 0

@@ -1,5 +1,6 @@
 """Runs a function when a module has been imported, without importing it."""
 
+import fnmatch
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
@@ -29,18 +30,19 @@ class _Loader:
 
 class _Finder:
     def __init__(self) -> None:
-        self.actions: dict[str, list[Action]] = {}
+        self.actions: list[tuple[str, Action]] = []
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if not self.actions.get(name):
+        actions = [action for pattern, action in self.actions if fnmatch.fnmatchcase(name, pattern)]
+        if not actions:
             return None
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
             spec: Any = hasattr(finder, "find_spec") and finder.find_spec(name, path, target)
             if spec:
                 if hasattr(spec.loader, "exec_module"):
-                    spec.loader = _Loader(spec.loader, self.actions[name])
+                    spec.loader = _Loader(spec.loader, actions)
                 return spec  # type: ignore[no-any-return]
         return None
 
@@ -48,10 +50,11 @@ class _Finder:
 _finder = _Finder()
 
 
-def when_imported(name: str, action: Action) -> None:
-    """At once, if it is there already. `action` must not raise."""
-    if sys.modules.get(name):
-        return action(sys.modules[name])
+def when_imported(pattern: str, action: Action) -> None:
+    """For each module whose name fits; at once, if it is there already. `action` must not raise."""
+    for name in fnmatch.filter(list(sys.modules), pattern):
+        if sys.modules[name]:
+            action(sys.modules[name])
     if _finder not in sys.meta_path:
         sys.meta_path.insert(0, _finder)
-    _finder.actions.setdefault(name, []).append(action)
+    _finder.actions.append((pattern, action))

@@ -1,15 +1,12 @@
 """Finds the log-sum-exp among a function's further results, in whatever shape it has."""
 
-import math
 from dataclasses import dataclass
 
-import torch
-
 from . import _abi
+from ._framework import Strided
 from ._results import Item
-from ._tensors import is_backed
 
-_DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+_DTYPES = ("float32", "float64", "float16", "bfloat16")
 _NAMES = ("lse", "logsumexp", "log_sum_exp", "log_sumexp")
 _OTHER_NAMES = ("max", "sum", "weight", "prob", "mask", "score", "entropy")
 _MOST_PADDING = 256
@@ -24,8 +21,8 @@ class Lse:
     def step(self) -> str:
         """Source that follows its name, and gives it the axes (batch, head, row, 1) of a Q with four."""
         if self.by_token:
-            return ".detach().reshape(q.shape[0], q.shape[2], q.shape[1], 1).transpose(1, 2)"
-        return ".detach().reshape(*q.shape[:2], -1, 1)[:, :, : q.shape[2]]"
+            return ".reshape(q.shape[0], q.shape[2], q.shape[1], 1).swapaxes(1, 2)"
+        return ".reshape(*q.shape[:2], -1, 1)[:, :, : q.shape[2]]"
 
 
 def _orders(shape: tuple[int, ...], call: _abi.Call, layout: str) -> set[bool]:
@@ -40,7 +37,7 @@ def _orders(shape: tuple[int, ...], call: _abi.Call, layout: str) -> set[bool]:
             orders.add(False)
         if size in ((batch, rows, heads), (batch * rows, heads)):
             orders.add(True)
-        if size == (batch * heads * rows,) and layout == "bhsd":
+        if size == (batch * heads * rows,) and (layout == "bhsd" or rows == 1):
             orders.add(False)
     # With one head or one row, both are the same.
     return {False} if len(orders) == 2 and 1 in (heads, rows) else orders
@@ -57,17 +54,11 @@ def _fits_another_result(shape: tuple[int, ...], call: _abi.Call) -> bool:
     return shape in others
 
 
-def lse_among(items: list[Item], call: _abi.Call, layout: str, device: torch.device) -> Lse | None:
+def lse_among(arrays: list[tuple[Item, Strided]], call: _abi.Call, layout: str) -> Lse | None:
     """The item that is an LSE beyond doubt. It depends on this call alone, so that a failure repeats."""
-    named = [item for item in items if any(name in item.name for name in _NAMES)]
+    named = [x for x in arrays if any(name in x[0].name for name in _NAMES)]
     found = []
-    for item in named or [item for item in items if not any(name in item.name for name in _OTHER_NAMES)]:
-        tensor = item.value
-        if not isinstance(tensor, torch.Tensor) or tensor.is_nested or tensor.layout != torch.strided:
-            continue
-        shape = tuple(tensor.shape)
-        if tensor.dtype not in _DTYPES or tensor.device != device or not is_backed(tensor):
-            continue
-        if math.prod(shape) > 0 and (named or not _fits_another_result(shape, call)):
-            found += [Lse(item, by_token) for by_token in _orders(shape, call, layout)]
+    for item, array in named or [x for x in arrays if not any(name in x[0].name for name in _OTHER_NAMES)]:
+        if array.dtype in _DTYPES and (named or not _fits_another_result(array.shape, call)):
+            found += [Lse(item, by_token) for by_token in _orders(array.shape, call, layout)]
     return found[0] if len(found) == 1 else None

@@ -1,41 +1,49 @@
 """What an attention function's parameters mean, told by their names."""
 
 import inspect
+import sys
 from collections.abc import Callable
 from inspect import Parameter
 from typing import Any
 
-import torch
-
 from ._tables import INPUTS, NAMES, OPTIONS
 
-# The library knows these as one tensor. In a signature, the name says which kinds of it are taken.
-_KINDS_OF_BIAS = {"bias": "bias", "attn_bias": "bias", "attn_mask": "attn_mask", "mask": "mask"}
-_MEANINGS = {
-    *(name for name, rule in OPTIONS.items() if rule.feature),
+# The library knows these as one tensor or option. In a signature, the name says which form of it is taken.
+_FORMS = {
+    "bias": "bias",
+    "attn_bias": "bias",
+    "attn_mask": "attn_mask",
+    "mask": "mask",
+    "attention_mask": "mask",
+}
+_FORMS |= {"sliding_window": "window_width", "sliding_window_size": "window_left"}
+# These follow from the call, and are given only to a function that has no default for them.
+DERIVED = ("batch_size", "head_dim", "page_size", "kv_num_heads", "workspace", "unit_factor")
+MEANINGS = {
+    *(name for name, rule in OPTIONS.items() if rule.feature and rule.form != "none"),
     *INPUTS,
-    *"window_left window_right block_mask enable_gqa out lse return_lse".split(),
-    *"cu_seqlens max_seqlen max_seqlen_q max_seqlen_k".split(),
-} - {"q", "k", "v", "bias"}
+    *_FORMS.values(),
+    *DERIVED,
+    *"qkv kv window_right block_mask enable_gqa out lse return_lse num_heads module".split(),
+    *"cu_seqlens max_seqlen max_seqlen_q max_seqlen_k kv_indptr kv_indices last_page_len".split(),
+}
+FACTORS = ("q_scale", "k_scale", "v_scale")  # Descale factors, as numbers.
+MEANINGS.update(FACTORS)
+OPERANDS = ("q", "k", "v", "qkv", "kv")
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
 
 def meaning_of(name: str) -> str | None:
-    meaning = NAMES.get(name.lower())
-    return meaning if meaning in _MEANINGS else _KINDS_OF_BIAS.get(name.lower())
+    meaning = _FORMS.get(name.lower()) or NAMES.get(name.lower(), name)
+    return meaning if meaning in MEANINGS else None
 
 
 def leading_tensors(names: list[str]) -> list[str]:
-    """What the first parameters take, whatever they are called: Q, K and V, apart or packed."""
-    lowered = [name.lower() for name in names]
-    if lowered[:1] == ["qkv"]:
+    """What the first tensors are, whatever they are called: Q, K and V, apart or packed."""
+    meanings = [meaning_of(name) for name in names]
+    if meanings[:1] == ["qkv"]:
         return ["qkv"]
-    return ["q", "kv"] if lowered[1:2] == ["kv"] else ["q", "k", "v"]
-
-
-def packed_axis(layout: str) -> int:
-    """Where Q, K and V are told apart in a packed tensor: (3, B, H, S, D), (B, S, 3, H, D), (T, 3, H, D)."""
-    return {"bhsd": 0, "bshd": 2, "thd": 1}[layout]
+    return ["q", "kv"] if meanings[1:2] == ["kv"] else ["q", "k", "v"]
 
 
 def takes_any_keyword(function: Callable[..., Any]) -> bool:
@@ -47,20 +55,30 @@ def parameters_of(function: Callable[..., Any]) -> list[Parameter]:
     return [parameter for parameter in _signature(function) if parameter.kind not in _VARIADIC]
 
 
+def is_torch_module(function: object) -> bool:
+    return (torch := sys.modules.get("torch")) is not None and isinstance(function, torch.nn.Module)
+
+
+def is_autograd_function(kind: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(kind, type) and issubclass(kind, torch.autograd.Function)
+
+
 def _signature(function: Any) -> list[Parameter]:
-    owner = getattr(function, "__self__", None)
-    if isinstance(owner, type) and issubclass(owner, torch.autograd.Function):
+    torch: Any = sys.modules.get("torch")
+    owner: Any = getattr(function, "__self__", None)
+    if is_autograd_function(owner):
         parameters = _signature(owner.forward)
         has_context = owner.setup_context is torch.autograd.Function.setup_context
         return [
             p.replace(kind=Parameter.POSITIONAL_ONLY) if p.kind not in _VARIADIC else p for p in parameters
         ][has_context:]
-    if isinstance(function, torch.nn.Module):
+    if is_torch_module(function):
         return _signature(getattr(function, "_orig_mod", function).forward)  # Looks through torch.compile.
-    if function is torch.nn.functional.scaled_dot_product_attention:  # Built in, and so without a signature.
+    if torch and function is torch.nn.functional.scaled_dot_product_attention:  # Built in, with no signature.
         function = torch.ops.aten.scaled_dot_product_attention
     operator = getattr(function, "_opoverload", getattr(function, "default", function))
-    if isinstance(operator, torch._ops.OpOverload):
+    if torch and isinstance(operator, torch._ops.OpOverload):
         return [
             Parameter(
                 argument.name,

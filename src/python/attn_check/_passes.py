@@ -2,48 +2,34 @@
 
 import contextlib
 import ctypes
-import functools
-import sys
 from dataclasses import dataclass
-from types import CodeType
-
-import torch
+from types import SimpleNamespace
+from typing import Any
 
 from . import _abi
-from ._binding import Binding, Guess
-from ._errors import CALL_SITE, Circumstances, Outcome, outcome_of
+from ._axes import packed_axis, shape_in, step_from, step_to
+from ._binding import Binding
+from ._errors import Circumstances, Outcome, evaluate, outcome_of
+from ._framework import Array, Arrays, Framework, Pullback
 from ._functions import PassedFunctions
-from ._loans import Loans
+from ._library import InputError
 from ._lse import lse_among
-from ._parameters import packed_axis
+from ._parameters import OPERANDS, is_torch_module
+from ._passing import Guess, Passing
 from ._results import History, Item, checked_out, items_of, out_among
-from ._source import seed_of, source_of
+from ._source import source_of
 from ._tables import OUTPUTS, PARAMETERS
-from ._tensors import to_bhsd, view_of
 
-_GRAD_MODES = (contextlib.nullcontext, torch.no_grad, torch.inference_mode)
 _GRADIENTS = {"q": _abi.DQ, "k": _abi.DK, "v": _abi.DV}
-
-
-@functools.lru_cache(maxsize=64)
-def _compiled(expression: str) -> CodeType:
-    return compile(expression, CALL_SITE, "eval")
-
-
-def _lift_recompile_limit() -> None:
-    """Past its limit of eight shapes, torch.compile quietly runs the uncompiled function instead."""
-    if config := sys.modules.get("torch._dynamo.config"):
-        for name in ("recompile_limit", "accumulated_recompile_limit"):
-            setattr(config, name, 2**30)
 
 
 @dataclass
 class _Graph:
     """What a backward call needs of its forward call."""
 
-    results: dict[int, torch.Tensor]  # With four axes each.
-    leaves: dict[str, torch.Tensor]  # As the function got them: Q, K and V, apart or packed.
-    parameters: dict[str, torch.Tensor]  # Other inputs whose gradients are wanted, with four axes each.
+    out: Array  # As the function gave it.
+    results: dict[int, Array]  # With four axes each.
+    pull_back: Pullback
 
 
 def _wanted(call: _abi.Call) -> list[str]:
@@ -53,197 +39,186 @@ def _wanted(call: _abi.Call) -> list[str]:
     ]
 
 
-def _learned(call: _abi.Call) -> list[str]:
-    return [
-        name for name, gradient in PARAMETERS.items() if call.backward_follows and getattr(call, gradient)
+def _learned(call: _abi.Call, passing: Passing) -> list[str]:
+    """The arguments that get one."""
+    wanted = _wanted(call) + [
+        name for name, x in PARAMETERS.items() if call.backward_follows and getattr(call, x)
     ]
+    return [name for name, view in passing.views.items() if not set(view.fields).isdisjoint(wanted)]
+
+
+def _size_of_out(call: _abi.Call) -> tuple[int, ...]:
+    return (*call.q.contents.size[:3], call.v_dim)
 
 
 class Passes:
-    def __init__(self, binding: Binding, device: torch.device) -> None:
-        self._binding = binding
-        self._device = device
-        self.functions = PassedFunctions(device)
+    def __init__(self, binding: Binding, framework: Framework, lists_launches: bool) -> None:
+        self._lists_launches = lists_launches
+        self._binding, self._framework = binding, framework
+        self.functions = PassedFunctions(framework.device)
         self._history = History()
-        self._loans = Loans(self._device)
         self._graphs: dict[bool, _Graph] = {}  # Of a call, and of one that is nested in it.
-        self._proven = Guess(0)
+        self._guesses, self._proven = ~Guess(0), Guess(0)
         self._saw_inference = False
         self._out_path: str | None = None  # These two are of the latest call, for scripts.
         self._lse_source: str | None = None
 
     def holds(self, begin: int, size: int) -> bool:
         self._graphs.clear()
-        return self._loans.holds(begin, size)
+        return self._framework.holds(begin, size)
 
     def classify(self, error: BaseException, call: _abi.Call, backward: bool = False) -> tuple[int, str]:
         if isinstance(error, Outcome):
             return error.status, str(error)
         after_inference = self._saw_inference and call.grad_mode != _abi.INFERENCE
         outcome = outcome_of(
-            error, Circumstances(backward, self._binding.unvouched_types(call), after_inference)
+            error, Circumstances(backward, self._passing(call).unvouched_types, after_inference)
         )
         message = str(outcome)
-        if isinstance(error, TypeError) and self._binding.guessed:
+        if isinstance(error, TypeError) and self._binding.lacks_signature:
             message += "\nThe function has no signature; list its parameters with --call, as 'q,k,v,out'."
         return outcome.status, message
 
-    def _deliver(self, call: _abi.Call, output: int, tensor: torch.Tensor | None) -> None:
+    def _passing(self, call: _abi.Call) -> Passing:
+        return Passing(self._binding, call, self._guesses)
+
+    def _deliver(self, call: _abi.Call, output: int, array: Array | None) -> None:
         host = call.host.contents
-        if status := host.deliver(
-            host.self, output, None if tensor is None else ctypes.byref(view_of(tensor))
-        ):
+        view = None if array is None else ctypes.byref(self._framework.describe(array).view())
+        if status := host.deliver(host.self, output, view):
             raise Outcome(status)
 
     def _remark(self, call: _abi.Call, text: str) -> None:
         call.host.contents.remark(call.host.contents.self, text.encode(errors="replace"))
 
-    def _reseed(self, call: _abi.Call) -> None:
-        torch.default_generator.manual_seed(seed_of(call))
-        if self._device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
-            torch.cuda.default_generators[self._device.index].manual_seed(seed_of(call))
-
-    def _arguments(self, call: _abi.Call, fields: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        """The tensors as the function gets them. Q, K and V are leaves, so that they can serve many calls."""
-        self._loans.begin_call(call)
-        arguments = {}
-        for name, (parts, source) in self._binding.views(call).items():
-            if name in _learned(call):
-                arguments[name] = eval(_compiled(source), {name: fields[name].requires_grad_()})
-                continue
-            tensor = eval(_compiled(source), {"torch": torch}, fields).detach()
-            # A result that the function fills becomes a part of this call's graph.
-            if call.series and not (name in ("out", "lse") and call.backward_follows):
-                tensor = self._loans.share(name, tensor, [getattr(call, part).contents for part in parts])
-            if parts[0] in _GRADIENTS:
-                tensor.requires_grad_(any(part in _wanted(call) for part in parts))
-            arguments[name] = tensor
-        return arguments
-
-    def _invoke(self, call: _abi.Call, arguments: dict[str, torch.Tensor]) -> object:
-        """Gives up a guess of the binding's that has never worked, if the call works without it."""
-        binding, target = self._binding, self._binding.target
-        if isinstance(target.function, torch.nn.Module):
-            target.function.train(call.dropout > 0)
-        self._reseed(call)
+    def _invoke(self, call: _abi.Call, arguments: Arrays) -> tuple[object, Pullback | None]:
+        """Gives up a guess that has never worked, if the call works without it."""
+        target, passing = self._binding.target, self._passing(call)
+        if is_torch_module(target.function):
+            target.function.train(call.dropout > 0)  # type: ignore[attr-defined]
         self._saw_inference |= call.grad_mode == _abi.INFERENCE
-        _lift_recompile_limit()
-        names = {
-            "torch": torch,
+        names: dict[str, Any] = {
             "module": target.module,
             "function": target.function,
-            "defaults": binding.defaults,
-            **self.functions.by_name,
+            "torch": self._framework.xp,
         }
+        names |= {"defaults": self._binding.defaults, **self.functions.by_name}
+
+        def work(arrays: Arrays) -> object:
+            if not self._lists_launches:
+                return evaluate(passing.expression, names | arrays)
+            from ._launches import launches_of
+
+            value, text = launches_of(
+                lambda: evaluate(passing.expression, names | arrays), self._framework.device
+            )
+            self._remark(call, "launches " + text)
+            return value
+
         try:
-            with _GRAD_MODES[call.grad_mode]():
-                result = eval(_compiled(binding.expression(call)), names, arguments)
+            result = self._framework.run(call, work, arguments, _learned(call, passing))
         except Exception as error:
-            doubted = binding.guesses_in(call) & ~self._proven
+            doubted = passing.guessed & ~self._proven
             if form := doubted & (Guess.NONE_FOR_A_SIDE | Guess.SHARED_BIAS):
                 doubted = form
             elif not doubted or self.classify(error, call)[0] != _abi.REFUSED:
                 raise
-            binding.guesses &= ~doubted
+            self._guesses &= ~doubted
             try:
                 return self._invoke(call, arguments)
             except Exception:
-                binding.guesses |= doubted
+                self._guesses |= doubted
             raise
-        self._proven |= binding.guesses_in(call) & ~Guess.SHARED_BIAS
+        self._proven |= passing.guessed & ~Guess.SHARED_BIAS
         return result
 
     def forward(self, call: _abi.Call) -> int:
         self._graphs.pop(bool(call.nested), None)
-        binding, layout = self._binding, self._binding.layouts(call).queries
+        binding, framework, passing = self._binding, self._framework, self._passing(call)
         if binding.unbound:
             self._remark(call, "parameters that keep their defaults: " + ", ".join(binding.unbound))
-        if obstacle := binding.obstacle(call):
+        if obstacle := passing.obstacle():
             raise Outcome(_abi.REFUSED, obstacle)
-        used = {part for parts, _ in binding.views(call).values() for part in parts}
-        fields = {part: self._loans.lend(getattr(call, part).contents) for part in used}
-        arguments = self._arguments(call, fields)
-        items = items_of(self._invoke(call, arguments))
-
-        results, reused = {}, False
+        arguments = framework.arguments(call, passing.views, _learned(call, passing))
+        result, pull_back = self._invoke(call, arguments)
+        items, axes, size, reused = items_of(result), passing.axes.out, _size_of_out(call), False
         if binding.fills_out:
-            results[_abi.OUT] = to_bhsd(arguments["out"], layout)
+            out = arguments["out"]
         else:
-            out = out_among(items)
-            self._out_path = out.path
-            items = [item for item in items if item is not out]
-            results[_abi.OUT] = checked_out(
-                out.value, (*fields["q"].shape[:3], call.v_dim), layout, self._device
-            )
-            reused = self._history.reuses_memory(results[_abi.OUT], list(fields.values()))
-        lse = self._take_lse(call, items, fields, arguments)
-        results |= {} if lse is None else {_abi.LSE: lse}
-        for output, tensor in results.items():
-            self._deliver(call, output, tensor)
-        if call.backward_follows and results[_abi.OUT].requires_grad:
-            leaves = {
-                name: x for name, x in arguments.items() if set(name) <= set(_GRADIENTS) and x.requires_grad
-            }
-            self._graphs[bool(call.nested)] = _Graph(
-                results, leaves, {name: fields[name] for name in _learned(call)}
-            )
+            item = out_among(items)
+            out, self._out_path = item.value, item.path
+            items = [other for other in items if other is not item]
+            place = checked_out(framework, out, shape_in(axes, size), axes)
+            inputs = list(map(framework.describe, arguments.values()))
+            reused = self._history.reuses_memory(framework.detached(out), place, inputs)
+        results = {_abi.OUT: evaluate("x" + step_from(axes, size), {"x": framework.detached(out)})}
+        if (lse := self._take_lse(call, passing, items, arguments)) is not None:
+            results[_abi.LSE] = lse
+        for output, array in results.items():
+            self._deliver(call, output, array)
+        if pull_back is not None:
+            self._graphs[bool(call.nested)] = _Graph(out, results, pull_back)
         return _abi.OK_REUSED if reused else _abi.OK
 
     def _take_lse(
-        self,
-        call: _abi.Call,
-        items: list[Item],
-        fields: dict[str, torch.Tensor],
-        arguments: dict[str, torch.Tensor],
-    ) -> torch.Tensor | None:
+        self, call: _abi.Call, passing: Passing, items: list[Item], arguments: Arrays
+    ) -> Array | None:
         """Finds it among the further results, unless the function fills it, and names the others."""
-        given = {tensor.data_ptr() for tensor in arguments.values()}
-        tensors = [(item, item.value) for item in items if isinstance(item.value, torch.Tensor)]
-        items = [item for item, x in tensors if x.is_nested or (x.numel() and x.data_ptr() not in given)]
-        lse = (
-            None
-            if "lse" in fields
-            else lse_among(items, call, self._binding.layouts(call).queries, self._device)
-        )
+        framework = self._framework
+        items = [item for item in items if framework.is_array(item.value)]
+        given = {framework.describe(array).address for array in arguments.values()} if items else set()
+        candidates = []
+        for item in list(items):
+            with contextlib.suppress(InputError):
+                place = framework.describe(item.value)
+                if 0 in place.shape or place.address in given:
+                    items = [other for other in items if other is not item]
+                elif place.device == framework.device:
+                    candidates.append((item, place))
+        lse = None if "lse" in arguments else lse_among(candidates, call, passing.axes.q)
         for item in items:
             if lse is None or item is not lse.item:
                 self._remark(call, f"result{item.path} is not judged where it is no LSE beyond doubt")
-        if Guess.LSE_FLAG not in self._binding.guesses:
+        if Guess.LSE_FLAG not in self._guesses:
             self._remark(call, "the function refuses its flag for the LSE, so none is judged")
         self._lse_source = f"result{lse.item.path}{lse.step}" if lse else None
         if lse is None:
-            return fields.get("lse")
-        shaped: torch.Tensor = eval(_compiled("lse" + lse.step), {"lse": lse.item.value, "q": fields["q"]})
-        return shaped
+            return framework.lend(call.lse.contents) if "lse" in arguments else None
+        q = SimpleNamespace(shape=call.q.contents.size[:])
+        return evaluate("x" + lse.step, {"x": framework.detached(lse.item.value), "q": q})
+
+    def _gradients(self, call: _abi.Call, graph: _Graph) -> Arrays:
+        """With four axes each."""
+        passing, size, found = self._passing(call), _size_of_out(call), {}
+        axes = passing.axes.out
+        if "e" in axes:
+            dout = evaluate("x" + step_to(axes, size), {"x": self._framework.lend(call.dout.contents)})
+        else:
+            dout = self._framework.lend(call.dout.contents, axes)
+        for name, gradient in graph.pull_back(graph.out, dout).items():
+            for i, part in enumerate(fields := passing.views[name].fields):
+                axes = passing.axes.of(part)
+                picked = f"[{':, ' * packed_axis(axes)}{i}]" if len(fields) > 1 else ""
+                found[part] = evaluate(
+                    "x" + picked + step_from(axes, getattr(call, part).contents.size), {"x": gradient}
+                )
+        return found
 
     def backward(self, call: _abi.Call) -> int:
         graph = self._graphs.pop(bool(call.nested), None)
-        found: dict[str, torch.Tensor] = {}
-        if graph is not None:
-            dout = self._loans.lend(call.dout.contents)
-            leaves = graph.leaves | graph.parameters
-            gradients = torch.autograd.grad(
-                graph.results[_abi.OUT], list(leaves.values()), dout, allow_unused=True
-            )
-            for name, gradient in zip(leaves, gradients, strict=True):
-                if name in PARAMETERS:
-                    size = getattr(call, PARAMETERS[name]).contents.size[:]
-                    summed = None if gradient is None else gradient.float().sum_to_size(size)
-                    self._deliver(call, OUTPUTS.index(PARAMETERS[name]), summed)
-                elif gradient is not None:
-                    layout = self._binding.layouts(call).of_tensor(name)
-                    parts = gradient.unbind(packed_axis(layout)) if len(name) > 1 else (gradient,)
-                    found |= {part: to_bhsd(x, layout) for part, x in zip(name, parts, strict=True)}
-            for output, tensor in graph.results.items():
-                self._deliver(call, output, tensor)
-        if not found and not (call.frozen and self._has_backward_when_thawed(call)):
-            raise Outcome(
-                _abi.NO_BACKWARD, "no gradient reaches q, k or v" if graph else "the result has no grad_fn"
-            )
+        found = self._gradients(call, graph) if graph else {}
+        if found.keys().isdisjoint(OPERANDS) and not (call.frozen and self._has_backward_when_thawed(call)):
+            raise Outcome(_abi.NO_BACKWARD, "no gradient reaches q, k or v")
+        for output, array in graph.results.items() if graph else ():
+            self._deliver(call, output, array)
+        for name, output in PARAMETERS.items():
+            if wanted := getattr(call, output):
+                summed = found[name].float().sum_to_size(wanted.contents.size[:]) if name in found else None
+                self._deliver(call, OUTPUTS.index(output), summed)
         for name in _wanted(call):
             # None stands for zeros, which are right in so small a call.
             if name not in found and (call.kv_len <= 1 or call.batch * call.q_len == 0):
-                found[name] = torch.zeros(getattr(call, name).contents.size[:], device=self._device)
+                found[name] = self._framework.filled(tuple(getattr(call, name).contents.size), 0, "float32")
             self._deliver(call, _GRADIENTS[name], found.get(name))
         return _abi.OK
 
@@ -252,12 +227,13 @@ class Passes:
         thawed = _abi.Call.from_buffer_copy(call)
         thawed.frozen = 0
         self.forward(thawed)
-        return self._graphs.pop(bool(call.nested), None) is not None
+        return bool(self._graphs.pop(bool(call.nested)).out.requires_grad)
 
     def write_source(self, call: _abi.Call) -> int:
-        if "defaults[" in self._binding.expression(call):
+        passing = self._passing(call)
+        if "defaults[" in passing.expression:
             _abi.write_message(call.message, call.message_size, "a default of the function has no source")
             return _abi.REFUSED
-        source = source_of(self._binding, call, self._out_path, self._lse_source)
+        source = source_of(self._binding, passing, call, self._framework, self._out_path, self._lse_source)
         _abi.write_message(call.message, call.message_size, source)
         return _abi.OK

@@ -21,6 +21,7 @@ class Finding:
     case_file: str | None = None
     script: str | None = None
     replay: str | None = None
+    where: dict[str, Any] | None = None
 
 
 class Report:

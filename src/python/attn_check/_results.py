@@ -3,11 +3,10 @@
 import dataclasses
 from collections.abc import Mapping
 
-import torch
-
 from . import _abi
 from ._errors import Outcome
-from ._tensors import DTYPES, is_backed, span_of, to_bhsd
+from ._framework import Array, Framework, Strided
+from ._library import InputError
 
 _LARGEST_KEPT = 256 << 20
 _OUT_NAMES = ("out", "o", "output", "attn_output", "attn_out", "attention_output", "context", "y")
@@ -45,44 +44,37 @@ def out_among(items: list[Item]) -> Item:
     )
 
 
-def _invalid(reason: str) -> Outcome:
-    return Outcome(_abi.INVALID_OUTPUT, reason)
+def checked_out(framework: Framework, out: object, shape: tuple[int, ...], axes: str) -> Strided:
+    try:
+        if not framework.is_array(out):
+            raise Outcome(_abi.INVALID_OUTPUT, f"the function returned {type(out).__name__}, not a tensor")
+        found = framework.describe(out)
+        if found.dtype not in _abi.DTYPES:
+            raise InputError(f"is no floating-point tensor, but of {found.dtype}")
+        if found.shape != shape:
+            raise InputError(f"has shape {found.shape}, but in layout {axes} it must be {shape}")
+        if found.device != framework.device:
+            raise InputError(f"is on {found.device}, but the inputs are on {framework.device}")
+    except InputError as error:
+        raise Outcome(_abi.INVALID_OUTPUT, f"out {error}") from None
+    return found
 
 
-def checked_out(out: object, shape: tuple[int, ...], layout: str, device: torch.device) -> torch.Tensor:
-    """The output in (batch, head, row, column) order, which `shape` is in too."""
-    if not isinstance(out, torch.Tensor):
-        raise _invalid(f"the function returned {type(out).__name__}, not a tensor")
-    batch, heads, rows, columns = shape
-    wanted = {"bhsd": shape, "bshd": (batch, rows, heads, columns), "thd": (rows, heads, columns)}[layout]
-    if out.is_nested or out.layout != torch.strided or out.dtype not in DTYPES:
-        raise _invalid(f"out is no plain floating-point tensor, but {out.dtype} and {out.layout}")
-    if out.shape != wanted:
-        raise _invalid(f"out has shape {tuple(out.shape)}, but in layout {layout} it must be {wanted}")
-    if out.device != device:
-        raise _invalid(f"out is on {out.device}, but the inputs are on {device}")
-    if not is_backed(out):
-        raise _invalid("out has no memory for its elements")
-    return to_bhsd(out, layout)
-
-
-def _overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
-    """Whether the ranges of addresses meet."""
-    spans = [(tensor.data_ptr(), tensor.data_ptr() + span_of(tensor)) for tensor in (first, second)]
-    return max(begin for begin, _ in spans) < min(end for _, end in spans)
+def _overlap(first: Strided, second: Strided) -> bool:
+    return max(first.address, second.address) < min(first.end, second.end)
 
 
 class History:
     """Holds on to the latest result as a caller would, so that no allocator can hand its memory out again."""
 
     def __init__(self) -> None:
-        self._latest: torch.Tensor | None = None
+        self._latest: tuple[Strided, Array] | None = None
 
-    def reuses_memory(self, out: torch.Tensor, inputs: list[torch.Tensor]) -> bool:
+    def reuses_memory(self, out: Array, place: Strided, inputs: list[Strided]) -> bool:
         """Records a result, and says whether it lies where the one before did."""
         earlier, self._latest = self._latest, None
-        if any(_overlap(out, tensor) for tensor in inputs):
+        if any(_overlap(place, other) for other in inputs):
             return False
-        if span_of(out) <= _LARGEST_KEPT:
-            self._latest = out.detach()
-        return earlier is not None and _overlap(out, earlier)
+        if place.end - place.address <= _LARGEST_KEPT:
+            self._latest = (place, out)
+        return earlier is not None and _overlap(place, earlier[0])

@@ -1,15 +1,15 @@
-"""Attaches a capture to this process, and tells it what only Python can see."""
+"""Attaches a capture to this process, and follows the libraries that the program imports."""
 
 import atexit
-import contextlib
 import functools
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import FrameType, ModuleType
 from typing import Any
 
 from ._imports import when_imported
+from ._notes import harmless, loaded_library, note
 
 _RAW_EXTENSIONS = (
     "flash_attn.cute",
@@ -19,32 +19,6 @@ _RAW_EXTENSIONS = (
     "transformer_engine_torch",
     "xformers.ops",
 )
-
-
-def current_capture() -> str:
-    """The folder that names the capture which this process is part of, or ""."""
-    return os.environ.get("ATTN_CHECK_CAPTURE", "")
-
-
-def _library() -> Any:
-    from ._library import library  # Most processes of a run never need it.
-
-    return library()
-
-
-def note(kind: str, text: str = "") -> None:
-    """src/capture/hooks.hpp lists the kinds."""
-    with contextlib.suppress(OSError):  # Attaching has said that the library does not load.
-        _library().attn_check_capture_note(kind.encode(), text.encode(errors="replace"))
-
-
-@contextlib.contextmanager
-def harmless(doing: str) -> Iterator[None]:
-    """A failure of ours makes the report inconclusive, and leaves the program running."""
-    try:
-        yield
-    except Exception as error:
-        note("doubt", f"{doing} failed: {error!r}")
 
 
 def _before(module_name: str, path: str, action: Callable[..., None]) -> None:
@@ -76,22 +50,39 @@ def _note_rank(group: Any = None, *_: Any) -> None:
         note("rank", str(group.rank()))
 
 
+def _watch_eager_attention(module: ModuleType) -> None:
+    """The other attention functions of transformers end in operators."""
+    if "eager_attention_forward" in vars(module):
+        with harmless(f"watching {module.__name__}"):
+            from ._watch import wrap_attribute
+
+            name = f"{module.__name__}:eager_attention_forward"
+            wrap_attribute(module, name, f"py:{name}", "bhsd", {})
+
+
 @functools.cache
 def _follow_torch() -> None:
     flex = "FlexAttention is compiled into kernels that cannot be watched"
     _before(
-        "torch._higher_order_ops.flex_attention", "FlexAttentionHOP.__call__", lambda *_: note("blind", flex)
+        "torch._higher_order_ops.flex_attention", "FlexAttentionHOP.__call__", lambda *_: note("unseen", flex)
     )
     replay = "a CUDA graph was replayed; attention inside it runs unseen"
     _before("torch.cuda.graphs", "CUDAGraph.replay", lambda *_: note("blind", replay))
     cache = "flash_attn_with_kvcache is no operator, and is seen only with --watch"
-    _before("flash_attn.flash_attn_interface", "flash_attn_with_kvcache", lambda *_: note("blind", cache))
+    _before("flash_attn.flash_attn_interface", "flash_attn_with_kvcache", lambda *_: note("unseen", cache))
     _before("torch.amp.grad_scaler", "GradScaler._lazy_init_scale_growth_tracker", lambda *_: note("scaler"))
     _before("deepspeed.runtime.fp16.loss_scaler", "DynamicLossScaler.update_scale", lambda *_: note("step"))
     _before("torch.distributed.distributed_c10d", "_update_default_pg", _note_rank)
 
+    when_imported("transformers.models.*.modeling_*", _watch_eager_attention)
+
+    from ._places import Places
+
+    places = Places()
+    _before("torch.optim.optimizer", "Optimizer.__init__", lambda *_: places.expect_steps())
+
     def finish(*_: Any) -> None:
-        _library().attn_check_capture_finish(0)
+        loaded_library().attn_check_capture_finish(0)
 
     # multiprocessing leaves its forked children by _exit, which runs no handler.
     _before("os", "_exit", finish)
@@ -107,7 +98,7 @@ def note_extensions() -> None:
 
 def attach(torch: ModuleType) -> None:
     try:
-        _library().attn_check_capture_attach(os.fsencode(os.path.dirname(torch.__file__ or "")))
+        loaded_library().attn_check_capture_attach(os.fsencode(os.path.dirname(torch.__file__ or "")))
     except OSError as error:
         print(f"attn-check: this process is not watched: {error}", file=sys.stderr)
         return

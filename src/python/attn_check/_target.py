@@ -4,15 +4,14 @@ import ast
 import os
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from ._library import FOLDER, InputError
-from ._parameters import parameters_of
+from ._libraries import has_adapter
+from ._library import FOLDER, Inconclusive, InputError
+from ._parameters import is_autograd_function, parameters_of
 
 
 @dataclass
@@ -20,6 +19,7 @@ class Target:
     name: str
     function: Callable[..., Any]
     module: Any
+    place: str  # The module's name, unless it was given as a file.
     setup: list[str]  # Statements that bind `module` and `function`. They are run here, and go into scripts.
 
 
@@ -40,7 +40,8 @@ def literal_of(text: str) -> str | None:
         return text.capitalize()
     if text.lstrip("+-") == "inf":
         return f"float({text!r})"
-    if text.startswith("torch.") and isinstance(vars(torch).get(text.removeprefix("torch.")), torch.dtype):
+    torch = sys.modules.get("torch")
+    if torch and text.startswith("torch.") and isinstance(vars(torch).get(text[6:]), torch.dtype):
         return text
     try:
         return ast.unparse(ast.parse(repr(ast.literal_eval(text))))
@@ -81,7 +82,7 @@ def _import_file(path: Path) -> list[str]:
     ]
 
 
-def _construction(kind: type, constants: dict[str, str], device: torch.device) -> str:
+def _construction(kind: type, constants: dict[str, str], device: str) -> str:
     """Takes the constructor's arguments out of `constants`."""
     arguments = []
     for parameter in parameters_of(kind):
@@ -89,33 +90,60 @@ def _construction(kind: type, constants: dict[str, str], device: torch.device) -
             arguments.append(f"{parameter.name}={constants.pop(parameter.name)}")
         elif parameter.default is parameter.empty:
             raise InputError(f"{kind.__name__}() needs '{parameter.name}'; pass --arg {parameter.name}=VALUE")
-    return f"function = function({', '.join(arguments)}).to({str(device)!r})"
+    return f"function = function({', '.join(arguments)})" + (
+        f".to({device!r})" if hasattr(kind, "to") else ""
+    )
 
 
-def load_target(kernel: str, constants: dict[str, str], device: torch.device) -> Target:
+def run_statements(failure: str, statements: Sequence[str], scope: dict[str, Any]) -> None:
+    try:
+        exec("\n".join(statements), scope)
+    except (InputError, Inconclusive):
+        raise
+    except BaseException as error:
+        raise InputError(f"{failure}:\n{user_traceback(error)}") from None
+
+
+def _importing(place: str) -> list[str]:
+    by_name = place.startswith("py:")
+    statements = _import_by_name(Path.cwd(), place[3:]) if by_name else _import_file(Path(place))
+    return ["import importlib.util", "import sys", *statements]
+
+
+def imported(place: str) -> Any:
+    """The module of `file.py` or `py:module`."""
+    scope: dict[str, Any] = {}
+    run_statements(f"cannot import {place}", _importing(place), scope)
+    return scope["module"]
+
+
+def load_target(kernel: str, constants: dict[str, str], device: str) -> Target:
+    if kernel.endswith(".py"):
+        raise InputError(f"{kernel}: name the function, as in {kernel}:attention, or its task with --task")
+    if kernel.endswith(".json"):
+        raise InputError(f"{kernel}: name the definition that it solves with --task")
     place, _, name = kernel.rpartition(":")
     if not place or not all(part.isidentifier() for part in name.split(".")) or place == "py":
         raise InputError(f"'{kernel}' is not of the form file.py:function or py:module:function")
-    scope: dict[str, Any] = {"torch": torch}
+    scope: dict[str, Any] = {"torch": sys.modules.get("torch")}
     setup: list[str] = []
 
     def run(failure: str, *statements: str) -> None:
         setup.extend(statements)
-        try:
-            exec("\n".join(statements), scope)
-        except BaseException as error:
-            raise InputError(f"{failure}:\n{user_traceback(error)}") from None
+        run_statements(failure, statements, scope)
 
-    by_name = place.startswith("py:")
+    by_name, importing = place.startswith("py:"), _importing(place)
     place = place.removeprefix("py:")
-    importing = _import_by_name(Path.cwd(), place) if by_name else _import_file(Path(place))
-    run(f"cannot import {place}", "import importlib.util", "import sys", *importing)
+    run(f"cannot import {place}", *importing)
     run(f"{place} has no {name}", f"function = module.{name}")
     found = scope["function"]
-    if isinstance(found, type) and issubclass(found, torch.autograd.Function):
+    if by_name and has_adapter(place, name):
+        adapting = f"function = with_adapter({place!r}, {name!r}, function)"
+        run(f"cannot use {name}", "from attn_check._libraries import with_adapter", adapting)
+    elif is_autograd_function(found):
         run(f"cannot use {name}", "function = function.apply")
     elif isinstance(found, type):
         run(f"cannot construct {name}", _construction(found, constants, device))
     if not callable(scope["function"]):
         raise InputError(f"{kernel} is a {type(found).__name__}, which cannot be called")
-    return Target(name, scope["function"], scope["module"], setup)
+    return Target(name, scope["function"], scope["module"], place if by_name else "", setup)

@@ -6,13 +6,15 @@ import contextlib
 import json
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Literal, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, cast
 
 from ._library import InputError
 
 if TYPE_CHECKING:
     import torch
     from torch import Tensor
+
+    from ._framework import Framework, Strided
 
 Layout = Literal["bhsd", "bshd", "thd"]
 
@@ -61,21 +63,42 @@ def checked_layout(layout: object) -> object:
     return layout
 
 
-def _tensor_of(name: str, value: Any) -> Tensor:
-    import torch
+def _array_of(name: str, value: Any, like: type[Framework] | None) -> tuple[type[Framework], Any]:
+    """Beside PyTorch's tensors, and where its library is unknown, an array is taken through DLPack."""
+    from ._framework import framework_named, framework_of
 
-    from ._tensors import is_backed
+    framework = framework_of(value)
+    if framework is None and not hasattr(value, "__dlpack__"):
+        raise InputError(f"{name} must be a tensor, but is a {type(value).__name__}")
+    if framework is None or (like and like.xp.__name__ == "torch" and framework is not like):
+        framework = framework_named("torch")
+        value = framework.xp.from_dlpack(value)
+    return framework, value.detach().resolve_neg() if framework.xp.__name__ == "torch" else value
 
-    if not isinstance(value, torch.Tensor):
-        if not hasattr(value, "__dlpack__"):
-            raise InputError(f"{name} must be a tensor, but is a {type(value).__name__}")
-        value = torch.utils.dlpack.from_dlpack(value)
-    tensor: Tensor = value
-    if tensor.is_nested or tensor.layout != torch.strided or tensor.device.type not in ("cpu", "cuda"):
-        raise InputError(f"{name} must be a dense tensor on the CPU or a GPU")
-    if not is_backed(tensor):
-        raise InputError(f"{name} is a {type(value).__name__} without memory for its elements")
-    return tensor.detach().resolve_neg()
+
+def _described(name: str, array: Any, storages: dict[int, int]) -> tuple[Strided, dict[str, object]]:
+    from ._framework import framework_of
+
+    try:
+        found = cast("type[Framework]", framework_of(array)).describe(array)
+    except InputError as error:
+        raise InputError(f"{name} {error}") from None
+    offset = array.storage_offset() if hasattr(array, "storage_offset") else 0
+    return found, {
+        "data": found.address,
+        "dtype": f"torch.{found.dtype}",
+        "shape": found.shape,
+        "stride": found.stride,
+        "on_device": found.device != "cpu",
+        "offset": offset,
+        "storage": storages.setdefault(found.address - offset * found.itemsize, len(storages)),
+    }
+
+
+def _traced(name: str, function: Any) -> object:
+    from ._tracing import trace
+
+    return trace(name, function)
 
 
 def _plain(name: str, value: Any) -> object:
@@ -89,45 +112,38 @@ def _plain(name: str, value: Any) -> object:
 @contextlib.contextmanager
 def request_for(source: str, given: Mapping[str, Any], strict: bool = False) -> Iterator[bytes]:
     """Inside the block the tensors stay alive, and their GPU is the current one."""
-    import torch
-
     from ._tables import FUNCTIONS, INDEX_TABLES, TENSORS
-    from ._tracing import trace
 
     for name in given.keys() - {*TENSORS, *Options.__annotations__}:
         raise TypeError(f"{source}() got an unexpected keyword argument {name!r}")
     values = {name: value for name, value in given.items() if value is not None}
-    tensors = {name: _tensor_of(name, values.pop(name)) for name in TENSORS if name in values}
-    if not tensors.keys() >= set("qkv"):
+    arrays = {name: values.pop(name) for name in TENSORS if name in values}
+    if not arrays.keys() >= set("qkv"):
         raise InputError(f"{source} needs q, k and v, but got None")
-    device = tensors["q"].device
-    layout = checked_layout(values.pop("layout", "thd" if "cu_seqlens_q" in tensors else "bhsd"))
+    framework, q = _array_of("q", arrays["q"], None)
+    device, is_torch = _described("q", q, {})[0].device, framework.xp.__name__ == "torch"
+    layout = checked_layout(values.pop("layout", "thd" if "cu_seqlens_q" in arrays else "bhsd"))
     precision = values.pop("precision", None)
-    values = {
-        name: trace(name, value) if name in FUNCTIONS else _plain(name, value)
-        for name, value in values.items()
-    }
+    values = {name: (_traced if name in FUNCTIONS else _plain)(name, value) for name, value in values.items()}
 
     storages: dict[int, int] = {}
-    for name, tensor in tensors.items():
-        tensor = tensors[name] = tensor.to("cpu" if name in INDEX_TABLES else device)
-        values[name] = {
-            "data": tensor.data_ptr(),
-            "dtype": str(tensor.dtype),
-            "shape": tensor.shape,
-            "stride": tensor.stride(),
-            "on_device": tensor.is_cuda,
-            "offset": tensor.storage_offset(),
-            "storage": storages.setdefault(tensor.untyped_storage().data_ptr(), len(storages)),
-        }
+    for name, value in arrays.items():
+        own, array = _array_of(name, value, framework)
+        _described(name, array, {})
+        if name in INDEX_TABLES or device == "cpu":
+            array = own.on_host(array)
+        arrays[name] = array = array.to(device) if is_torch and name not in INDEX_TABLES else array
+        found, values[name] = _described(name, array, storages)
+        if found.device != device and name not in INDEX_TABLES:
+            raise InputError(f"{name} is on {found.device}, but q is on {device}")
     request = {
         "source": source,
         "values": values,
         "layout": layout,
         "precision": precision and str(precision).removeprefix("torch."),
         "strict": bool(strict),
-        "device": str(device),
-        "stream": torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else 0,
+        "device": device,
+        "stream": 0 if device == "cpu" else framework.current_stream(device),
     }
-    with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+    with framework.xp.cuda.device(device) if is_torch and device != "cpu" else contextlib.nullcontext():
         yield json.dumps(request).encode()

@@ -12,77 +12,15 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 import torch
 
-from ._parameters import leading_tensors, meaning_of, packed_axis, parameters_of
+from ._arguments import read_arguments
+from ._axes import packed_axis
+from ._notes import current_capture, harmless, note
 from ._seen import OpenPass, Subject, stands_in
-from ._startup import current_capture, harmless, note
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Rearrangement = Callable[[torch.Tensor], torch.Tensor]
 
-# From the meanings of parameters to the names that the operators' arguments have.
-_NAMES = {
-    "window_left": ["window_size_left"],
-    "window_right": ["window_size_right"],
-    "cu_seqlens": ["cu_seqlens_q", "cu_seqlens_k"],
-    "max_seqlen": ["max_seqlen_q", "max_seqlen_k"],
-    "out": [],
-    "lse": [],
-}
-_TABLES = ("cu_seqlens", "cu_seqlens_q", "cu_seqlens_k", "seqused_k", "block_table")
 _pairs = itertools.count(1 << 62)  # Far from the numbers of storages, by which operators are paired.
-
-
-@dataclass
-class _Reading:
-    """One call's arguments, understood."""
-
-    leading: dict[str, int | str]  # Where "q", "kv" and so on stand: at a position or under a keyword.
-    options: dict[str, Any]
-    out: torch.Tensor | None  # A parameter that the function fills.
-    # Numbers and flags that were passed, and mean nothing to us.
-    unknown: list[str] = field(default_factory=list)
-
-
-def _read(function: Callable[..., Any], arguments: tuple[Any, ...], keywords: dict[str, Any]) -> _Reading:
-    parameters = parameters_of(function)
-    positional = [p.name for p in parameters if p.kind != p.KEYWORD_ONLY]
-    given: list[tuple[str, int | str, Any]] = [
-        (positional[i] if i < len(positional) else f"number {i + 1}", i, value)
-        for i, value in enumerate(arguments)
-    ]
-    order = {p.name: i for i, p in enumerate(parameters)}
-    given += [
-        (name, name, keywords[name])
-        for name in sorted(keywords, key=lambda name: order.get(name, len(order)))
-    ]
-    tensors = [(name, place) for name, place, value in given if isinstance(value, torch.Tensor)]
-    roles = leading_tensors([name for name, _ in tensors])
-    if len(tensors) < len(roles):
-        raise TypeError("the call has no three tensors that could be q, k and v")
-    reading = _Reading({role: place for role, (_, place) in zip(roles, tensors, strict=False)}, {}, None)
-
-    values = {p.name: p.default for p in parameters if p.default is not p.empty}
-    values |= {name: value for name, _, value in given}
-    for name, _ in tensors[: len(roles)]:
-        del values[name]
-    for name, value in values.items():
-        meaning, is_tensor = meaning_of(name), isinstance(value, torch.Tensor)
-        if meaning == "out" and is_tensor:
-            reading.out = value
-        elif meaning == "window" and isinstance(value, tuple | list):
-            left, right = (-1 if side is None else side for side in value)
-            reading.options |= {"window_size_left": left, "window_size_right": right}
-        elif meaning == "window" or (meaning == "seqused_k" and not is_tensor):
-            # Only a tensor that the library does not know marks the call as unmodelled.
-            if value not in (None, -1):
-                reading.options[f"{name} as one number"] = torch.empty(0)
-        elif meaning and (is_tensor or isinstance(value, int | float)):
-            value = value.to(torch.int32).contiguous() if meaning in _TABLES else value
-            reading.options |= dict.fromkeys(_NAMES.get(meaning, [meaning]), value)
-        elif is_tensor:
-            reading.options[name + "_new" if name in ("k", "v") else name] = value
-        elif not meaning and isinstance(value, int | float) and any(name == passed for passed, _, _ in given):
-            reading.unknown.append(name)
-    return reading
 
 
 def _unpacked(tensors: dict[str, Any], layout: str, prefix: str = "") -> dict[str, torch.Tensor]:
@@ -92,6 +30,27 @@ def _unpacked(tensors: dict[str, Any], layout: str, prefix: str = "") -> dict[st
             parts = tensor.detach().unbind(packed_axis(layout)) if len(name) > 1 else [tensor]
             apart |= {prefix + letter: part for letter, part in zip(name, parts, strict=True)}
     return apart
+
+
+def _way_to_q(out: object, q: torch.Size, layout: str, is_swapped: bool) -> Rearrangement | None:
+    """Gives a result the axes of Q. It may have its heads and rows swapped, or its heads merged."""
+    if not isinstance(out, torch.Tensor) or len(q) < 2:
+        return None
+    has_swap = len(q) == 4 and out.shape[:-1] == (q[0], q[2], q[1])
+    if has_swap and (is_swapped or out.shape[:-1] != q[:-1]):
+        return lambda x: x.transpose(1, 2)
+    if out.shape[:-1] == q[:-1]:
+        return lambda x: x
+    if (
+        layout == "bhsd"
+        and len(q) == 4
+        and out.shape[:-1] == (q[0], q[2])
+        and out.shape[-1] % max(q[1], 1) == 0
+    ):
+        return lambda x: x.unflatten(2, (q[1], -1)).transpose(1, 2)
+    if layout != "bhsd" and out.shape[:-1] == q[:-2] and out.shape[-1] % max(q[-2], 1) == 0:
+        return lambda x: x.unflatten(-1, (q[-2], -1))
+    return None
 
 
 def _layout_for(tensors: dict[str, torch.Tensor], options: dict[str, Any]) -> str:
@@ -117,6 +76,7 @@ class _Passage:
     # These keep the storages' addresses, which name them, from being reused.
     storages: list[StorageWeakRef] = field(default_factory=list)
     backward: OpenPass | None = None
+    as_q: Rearrangement | None = None
 
 
 class _Inputs(torch.autograd.Function):
@@ -162,14 +122,14 @@ class _Output(torch.autograd.Function):
         saved = context.saved_tensors
         with harmless(f"watching {passage.subject.name}"):
             if dout is not None:
-                values = dict(zip(passage.saved_names, saved, strict=True))
-                passage.backward = OpenPass(passage.subject, True, values | passage.options | {"dout": dout})
+                values = dict(zip(passage.saved_names, saved, strict=True)) | {"dout": passage.as_q(dout)}
+                passage.backward = OpenPass(passage.subject, True, values | passage.options)
         return None, dout, None
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _note_compiled(name: str) -> bool:
-    note("blind", f"{name} was traced by torch.compile, where its calls cannot be watched")
+    note("unseen", f"{name} was traced by torch.compile, where its calls cannot be watched")
     return True
 
 
@@ -182,20 +142,18 @@ class _Watcher:
     built_in: dict[str, Any]  # Options that the function has no parameter for; None if not stated.
     assumed_in: str = ""  # The capture that has been told.
 
-    def _state_assumptions(self, layout: str, unknown: list[str]) -> None:
+    def _state_assumptions(self, layout: str) -> None:
         if self.assumed_in == current_capture():
             return
         self.assumed_in = current_capture()
         if not self.layout and layout != "thd":
             note("assume", f"{self.name} takes {layout} tensors; --layout states another order")
-        if unknown:
-            note("assume", f"these parameters of {self.name} do not change its result: {', '.join(unknown)}")
 
     def _begin(
         self, arguments: list[Any], keywords: dict[str, Any]
     ) -> tuple[OpenPass, Callable[[Any], Any]] | None:
         """Puts aliases of Q, K and V among the arguments. Returns the pass, and what ends it."""
-        reading = _read(self.function, tuple(arguments), keywords)
+        reading = read_arguments(self.function, tuple(arguments), keywords)
         holders: dict[str, Any] = {
             role: keywords if isinstance(at, str) else arguments for role, at in reading.leading.items()
         }
@@ -206,7 +164,7 @@ class _Watcher:
             if value is not None:
                 reading.options.setdefault(name, value)
         layout = self.layout or _layout_for(tensors, reading.options)
-        self._state_assumptions(layout, reading.unknown)
+        self._state_assumptions(layout)
         values = _unpacked(tensors, layout) | reading.options
         saved = {name: value for name, value in values.items() if isinstance(value, torch.Tensor)}
         numbers = {name: value for name, value in values.items() if name not in saved}
@@ -223,13 +181,11 @@ class _Watcher:
         def finish(result: Any) -> Any:
             out = result[0] if isinstance(result, tuple | list) and result else result
             filled = out if reading.out is None else reading.out
-            if not isinstance(filled, torch.Tensor) or filled.shape[:-1] != values["q"].shape[:-1]:
-                note(
-                    "blind", f"{self.name} returns no tensor shaped as its q, so only its inputs are watched"
-                )
+            passage.as_q = _way_to_q(filled, values["q"].shape, layout, reading.has_module)
+            if passage.as_q is None:
                 forward.end({"out": 0})
                 return result
-            forward.end({"out": filled})
+            forward.end({"out": passage.as_q(filled.detach())})
             if not (has_graph and filled is out and filled.requires_grad):
                 return result
             same = _Output.apply(passage, out, list(saved.values()))  # type: ignore[no-untyped-call]

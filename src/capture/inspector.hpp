@@ -1,13 +1,14 @@
 #pragma once
 
-#include "capture/chronicle.hpp"
+#include "capture/process_report.hpp"
 
 namespace attn::capture {
 
 /// The work for which the host waits on the device: --sync, --calls and --verify.
-class Lockstep {
+class Inspector {
  public:
-  Lockstep(const Settings& settings, Chronicle& chronicle) : settings_(settings), chronicle_(chronicle) {}
+  Inspector(const Settings& settings, ProcessReport& process_report)
+      : settings_(settings), process_report_(process_report) {}
 
   /// Whether the call's inputs are saved before its launch, with a wait on both sides.
   bool guards(const Call& call) const { return settings_.sync || settings_.calls.holds(call.number); }
@@ -32,7 +33,7 @@ class Lockstep {
   std::string judge(const Call& call, Report& verdict);
 
   const Settings& settings_;
-  Chronicle& chronicle_;
+  ProcessReport& process_report_;
   std::mutex mutex_;
   std::map<std::pair<int, void*>, std::unique_ptr<Device>> devices_;  ///< By GPU, or -1, and stream.
   std::vector<std::string> reported_;                                 ///< Ids of findings.

@@ -1,4 +1,4 @@
-#include "capture/chronicle.hpp"
+#include "capture/process_report.hpp"
 
 #include <fmt/format.h>
 
@@ -14,7 +14,7 @@ namespace {
 
 /// Each halves the scale: from 2^16, or even 2^32, it is then too small to cause any overflow.
 constexpr int kMostOverflowedSteps = 40;
-constexpr size_t kMostApologies = 4;
+constexpr size_t kMostDoubts = 4;
 
 int64_t rank_in_environment() {
   for (const char* name : {"RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID"}) {
@@ -32,50 +32,50 @@ std::string headline(const Finding& finding) {
 
 }  // namespace
 
-Chronicle::Chronicle(const Settings& settings)
+ProcessReport::ProcessReport(const Settings& settings)
     : settings_(settings), journal_(settings.journals, Journal::Open::create_in_folder) {
   journal_.facts().rank = rank_in_environment();
   publish();
 }
 
-std::optional<int64_t> Chronicle::rank() const {
+std::optional<int64_t> ProcessReport::rank() const {
   const int64_t rank = std::atomic_ref(journal_.facts().rank).load();
   return rank < 0 ? std::nullopt : std::optional(rank);
 }
 
-void Chronicle::set_rank(int64_t rank) { std::atomic_ref(journal_.facts().rank).store(rank); }
+void ProcessReport::set_rank(int64_t rank) { std::atomic_ref(journal_.facts().rank).store(rank); }
 
-void Chronicle::count(const std::string& group, const std::string& value) {
+void ProcessReport::count(const std::string& group, const std::string& value) {
   const std::lock_guard lock(mutex_);
   count_locked(report_.coverage.values[group][value]);
 }
 
-void Chronicle::count(const std::string& name) {
+void ProcessReport::count(const std::string& name) {
   const std::lock_guard lock(mutex_);
   count_locked(report_.coverage.counts[name]);
 }
 
-void Chronicle::count_locked(int64_t& counter) {
+void ProcessReport::count_locked(int64_t& counter) {
   if (++counter == 1 || std::chrono::steady_clock::now() - published_ > std::chrono::milliseconds(250))
     publish_locked();
 }
 
-void Chronicle::edit(const std::function<void(Report&)>& change) {
+void ProcessReport::edit(const std::function<void(Report&)>& change) {
   const std::lock_guard lock(mutex_);
   change(report_);
   publish_locked();
 }
 
-void Chronicle::apologise(const std::string& reason) {
+void ProcessReport::doubt(const std::string& reason) {
   const std::lock_guard lock(mutex_);
-  if (report_.inconclusive.size() >= kMostApologies || std::ranges::count(report_.inconclusive, reason) != 0)
+  if (report_.inconclusive.size() >= kMostDoubts || std::ranges::count(report_.inconclusive, reason) != 0)
     return;
   report_.doubt(reason);
   publish_locked();
   tell(reason);
 }
 
-void Chronicle::report(Finding finding, const Call& call, const HostCopy* copy) {
+void ProcessReport::report(Finding finding, const Call& call, const HostCopy* copy) {
   std::unique_lock lock(mutex_);
   const size_t place = report_.findings.size();
   report_.add(finding);
@@ -89,7 +89,7 @@ void Chronicle::report(Finding finding, const Call& call, const HostCopy* copy) 
   edit([&](Report& report) { report.findings[place] = finding; });
 }
 
-void Chronicle::record(const Call& call, const Outcome& outcome) {
+void ProcessReport::record(const Call& call, const Outcome& outcome) {
   if (outcome.trouble == Trouble::none) return;
   if (outcome.trouble >= Trouble::scaled_input) return record_overflow(call, outcome);
   std::unique_lock lock(mutex_);
@@ -98,7 +98,7 @@ void Chronicle::record(const Call& call, const Outcome& outcome) {
     const auto same = [&](const Finding& known) { return known.code == code && known.pass == call.pass(); };
     const auto known = std::ranges::find_if(report_.findings, same);
     const bool repeats = outcome.trouble != Trouble::bad_input && known != report_.findings.end();
-    return count_locked(repeats ? known->occurrences : aftermath_);
+    return count_locked(repeats ? known->occurrences : later_calls_);
   }
   // No scaler has shown itself, and no step was skipped: the bad gradient was the beginning.
   if (outcome.trouble == Trouble::bad_input && !call.backward && !overflows_.empty() && !has_scaler_) {
@@ -109,11 +109,11 @@ void Chronicle::record(const Call& call, const Outcome& outcome) {
   report(blame(call, rank(), outcome), call, &copy);
 }
 
-void Chronicle::record_overflow(const Call& call, const Outcome& outcome) {
+void ProcessReport::record_overflow(const Call& call, const Outcome& outcome) {
   std::unique_lock lock(mutex_);
   step_overflowed_ = true;
   if (outcome.evidence == nullptr) {
-    return count_locked(overflows_.empty() ? aftermath_ : overflows_.front().finding.occurrences);
+    return count_locked(overflows_.empty() ? later_calls_ : overflows_.front().finding.occurrences);
   }
   Finding finding = blame(call, rank(), outcome);
   const bool has_infinity = outcome.evidence->sights[outcome.evidence->role].infinities > 0;
@@ -129,7 +129,7 @@ void Chronicle::record_overflow(const Call& call, const Outcome& outcome) {
   tell(headline(word(overflows_[place])));
 }
 
-void Chronicle::notice_scaler(bool ends_step) {
+void ProcessReport::notice_scaler(bool ends_step) {
   const std::lock_guard lock(mutex_);
   bool is_news = !has_scaler_.exchange(true);
   if (ends_step) {
@@ -139,7 +139,7 @@ void Chronicle::notice_scaler(bool ends_step) {
   if (is_news) publish_locked();
 }
 
-Finding Chronicle::word(const Overflow& overflow) const {
+Finding ProcessReport::word(const Overflow& overflow) const {
   Finding finding = overflow.finding;
   if (scaler_gave_up_) {
     finding.notes.push_back(
@@ -150,15 +150,15 @@ Finding Chronicle::word(const Overflow& overflow) const {
   return has_scaler_ || (overflow.has_infinity && !overflow.reached_weights) ? as_overflow(finding) : finding;
 }
 
-void Chronicle::publish() {
+void ProcessReport::publish() {
   const std::lock_guard lock(mutex_);
   publish_locked();
 }
 
-void Chronicle::publish_locked() {
+void ProcessReport::publish_locked() {
   Report report = report_;
   int64_t first_turn = first_error_turn_;
-  int64_t aftermath = aftermath_;
+  int64_t later_calls = later_calls_;
   for (const Overflow& overflow : overflows_) {
     Finding finding = word(overflow);
     if (!is_error(finding.code) || overflow.turn > first_turn) {
@@ -166,17 +166,17 @@ void Chronicle::publish_locked() {
       continue;
     }
     first_turn = overflow.turn;
-    aftermath += std::exchange(finding.occurrences, 1) - 1;
-    aftermath += static_cast<int64_t>(std::erase_if(report.findings, [&](const Finding& later) {
+    later_calls += std::exchange(finding.occurrences, 1) - 1;
+    later_calls += static_cast<int64_t>(std::erase_if(report.findings, [&](const Finding& later) {
       return overflow.reached_weights && later.code == Code::non_finite_input;
     }));
     report.findings.insert(report.findings.begin(), finding);
   }
   const auto first =
       std::ranges::find_if(report.findings, [](const Finding& finding) { return is_error(finding.code); });
-  if (first != report.findings.end() && aftermath > 0) {
+  if (first != report.findings.end() && later_calls > 0) {
     first->notes.push_back(
-        {"later", fmt::format("NaN or Inf reached {} after it", counted(aftermath, "more call"))});
+        {"later", fmt::format("NaN or Inf reached {} after it", counted(later_calls, "more call"))});
   }
   journal_.facts().first_error_turn = first_turn;
   journal_.store(std::move(report));

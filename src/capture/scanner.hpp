@@ -7,7 +7,7 @@
 namespace attn::capture {
 
 /// What a backward call shares with its forward call.
-struct Kinship {
+struct ForwardLink {
   int memory = -1;
   uint32_t compared = 0;
 };
@@ -19,16 +19,16 @@ struct Outcome {
 };
 
 /// Scans the calls of one device on their own streams, and never makes the host wait for them.
-class Sentry {
+class AsyncScanner {
  public:
-  Sentry(const Sentry&) = delete;
-  Sentry& operator=(const Sentry&) = delete;
-  virtual ~Sentry();
+  AsyncScanner(const AsyncScanner&) = delete;
+  AsyncScanner& operator=(const AsyncScanner&) = delete;
+  virtual ~AsyncScanner();
 
   /// Scans the inputs, and returns the call's slot. Throws Inconclusive or DeviceFault.
-  int before(const Call& call, const Kinship& kinship);
+  int before(const Call& call, const ForwardLink& link);
   /// Scans the results, decides, and copies the call if it is the first with its trouble. Throws likewise.
-  void after(const Call& call, int slot, const Kinship& kinship, bool has_scaler);
+  void after(const Call& call, int slot, const ForwardLink& link, bool has_scaler);
   /// Nothing until the device has got that far. It only reads host memory, so it works after a fault too.
   std::optional<Outcome> outcome(const Call& call, int slot) const;
   /// After an outcome has been dealt with.
@@ -39,7 +39,7 @@ class Sentry {
 
  protected:
   /// `cap` bounds the memory for copies, which is only taken as calls of that size are met.
-  explicit Sentry(int64_t cap);
+  explicit AsyncScanner(int64_t cap);
 
   /// Adds what is found to the slot's sights.
   virtual void scan(std::span<const Target> targets, int slot, void* stream) = 0;
@@ -65,10 +65,10 @@ Extract extract_of(const Call& call);
 /// Whether work queued on the stream now would be recorded into a CUDA graph.
 bool is_recording(DeviceId device, void* stream);
 /// Throws Inconclusive.
-std::unique_ptr<Sentry> post_sentry(DeviceId device, int64_t cap);
+std::unique_ptr<AsyncScanner> make_scanner(DeviceId device, int64_t cap);
 
-// For post_sentry and is_recording, in a build with CUDA.
-std::unique_ptr<Sentry> post_cuda_sentry(int index, int64_t cap);
+// For make_scanner and is_recording, in a build with CUDA.
+std::unique_ptr<AsyncScanner> make_cuda_scanner(int index, int64_t cap);
 bool is_cuda_recording(int index, void* stream);
 
 }  // namespace attn::capture

@@ -1,8 +1,9 @@
-// The sentry of a GPU. A pass costs three launches on the program's stream: inputs, results and the decision.
+// The scanner of a GPU. A pass costs three launches on the program's stream: inputs, results and the
+// decision.
 
 #include <map>
 
-#include "capture/sentry.hpp"
+#include "capture/scanner.hpp"
 #include "core/error.hpp"
 #include "device/cuda_api.hpp"
 
@@ -106,9 +107,9 @@ CUcontext context_of(int index) {
   return context;
 }
 
-class CudaSentry final : public Sentry {
+class CudaScanner final : public AsyncScanner {
  public:
-  CudaSentry(int index, int64_t cap) : Sentry(cap), context_(context_of(index)) {
+  CudaScanner(int index, int64_t cap) : AsyncScanner(cap), context_(context_of(index)) {
     const InContext scope(context_);
     const BesideRecordings beside;
     int major = 0;
@@ -129,7 +130,7 @@ class CudaSentry final : public Sentry {
     }
   }
 
-  ~CudaSentry() override {
+  ~CudaScanner() override {
     const InContext scope(context_);
     const BesideRecordings beside;
     ledger_.reset();  // Waits for the kernels that still use the pinned pages.
@@ -200,8 +201,8 @@ class CudaSentry final : public Sentry {
 
 }  // namespace
 
-std::unique_ptr<Sentry> post_cuda_sentry(int index, int64_t cap) {
-  return std::make_unique<CudaSentry>(index, cap);
+std::unique_ptr<AsyncScanner> make_cuda_scanner(int index, int64_t cap) {
+  return std::make_unique<CudaScanner>(index, cap);
 }
 
 bool is_cuda_recording(int index, void* stream) {

@@ -7,20 +7,23 @@
 
 #include "capture/cases.hpp"
 #include "capture/journal.hpp"
-#include "capture/sentry.hpp"
+#include "capture/scanner.hpp"
 
 namespace attn::capture {
 
-// Groups of Coverage::values. The run's report makes sentences of the last two.
+// Groups of Coverage::values. The run's report makes sentences of all but the first.
 inline constexpr const char* kOperators = "operator";
+inline constexpr const char* kVerifiedModules = "verified module";
+inline constexpr const char* kUnseen =
+    "unseen";  ///< Attention that is known to have run without a call of ours.
 inline constexpr const char* kUnwatched = "unwatched";    ///< Passes seen but not scanned, by the reason.
-inline constexpr const char* kBlindSpots = "blind spot";  ///< Work that cannot be seen into.
+inline constexpr const char* kBlindSpots = "blind spot";  ///< Work that may hold attention, or its gradients.
 
 /// What one process has to report, kept up to date in its journal. Any thread may call it.
-class Chronicle {
+class ProcessReport {
  public:
   /// Throws Inconclusive.
-  explicit Chronicle(const Settings& settings);
+  explicit ProcessReport(const Settings& settings);
 
   Journal& journal() { return journal_; }
   std::optional<int64_t> rank() const;
@@ -30,7 +33,7 @@ class Chronicle {
   void count(const std::string& name);
   void edit(const std::function<void(Report&)>& change);
   /// A failure of ours. The run goes on, and cannot pass.
-  void apologise(const std::string& reason);
+  void doubt(const std::string& reason);
 
   /// Tells the user at once, and writes the case file. A finding that is known already is only counted.
   void report(Finding finding, const Call& call, const HostCopy* copy);
@@ -62,7 +65,7 @@ class Chronicle {
   Report report_;
   std::chrono::steady_clock::time_point published_;
   int64_t first_error_turn_ = INT64_MAX;
-  int64_t aftermath_ = 0;  ///< Passes with bad inputs after the first error.
+  int64_t later_calls_ = 0;  ///< Passes with bad inputs after the first error.
   std::vector<Overflow> overflows_;
   std::atomic<bool> has_scaler_ = false;
   bool step_overflowed_ = false;

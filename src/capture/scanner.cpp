@@ -1,4 +1,4 @@
-#include "capture/sentry.hpp"
+#include "capture/scanner.hpp"
 
 #include <sys/mman.h>
 
@@ -38,7 +38,7 @@ Target target_of(const Call& call, Role role) {
   return target;
 }
 
-std::vector<Target> targets_of(const Call& call, const Kinship& kinship, bool inputs) {
+std::vector<Target> targets_of(const Call& call, const ForwardLink& link, bool inputs) {
   std::vector<Target> targets;
   for (const Role role : kRoles) {
     const TensorView& view = call.tensors[role];
@@ -46,16 +46,17 @@ std::vector<Target> targets_of(const Call& call, const Kinship& kinship, bool in
     if (call.reads(role) != inputs) continue;
     // A page pool is mostly other requests' memory. The forward scan has seen a backward call's `out`.
     if (call.tensors[Role::block_table] && (role == Role::k || role == Role::v)) continue;
-    if (call.backward && role == Role::out && kinship.memory >= 0) continue;
+    if (call.backward && role == Role::out && link.memory >= 0) continue;
     targets.push_back(target_of(call, role));
   }
   return targets;
 }
 
-class CpuSentry final : public Sentry {
+class CpuScanner final : public AsyncScanner {
  public:
-  explicit CpuSentry(int64_t cap) : Sentry(cap), ledger_(static_cast<Ledger*>(map_zeros(sizeof(Ledger)))) {}
-  ~CpuSentry() override { munmap(ledger_, sizeof(Ledger)); }
+  explicit CpuScanner(int64_t cap)
+      : AsyncScanner(cap), ledger_(static_cast<Ledger*>(map_zeros(sizeof(Ledger)))) {}
+  ~CpuScanner() override { munmap(ledger_, sizeof(Ledger)); }
   bool is_alive() override { return true; }
 
  private:
@@ -99,7 +100,7 @@ LiveRows live_rows(const Tensors& tensors, Role role) {
 
 Extract extract_of(const Call& call) { return {call.tensors, !call.has_tables()}; }
 
-Sentry::Sentry(int64_t cap)
+AsyncScanner::AsyncScanner(int64_t cap)
     : cap_(cap),
       mapped_(round_up(cap, kGranule) + int64_t{sizeof(Mailbox)}),
       mailbox_(static_cast<Mailbox*>(map_zeros(mapped_))),
@@ -107,10 +108,10 @@ Sentry::Sentry(int64_t cap)
   std::iota(free_slots_.rbegin(), free_slots_.rend(), 0);
 }
 
-Sentry::~Sentry() { munmap(mailbox_, mapped_); }
+AsyncScanner::~AsyncScanner() { munmap(mailbox_, mapped_); }
 
-int Sentry::before(const Call& call, const Kinship& kinship) {
-  const std::vector<Target> targets = targets_of(call, kinship, true);
+int AsyncScanner::before(const Call& call, const ForwardLink& link) {
+  const std::vector<Target> targets = targets_of(call, link, true);
   std::unique_lock lock(mutex_);
   if (free_slots_.empty()) throw Inconclusive("the program ran too far ahead of the scans");
   const int slot = free_slots_.back();
@@ -120,11 +121,11 @@ int Sentry::before(const Call& call, const Kinship& kinship) {
   return slot;
 }
 
-void Sentry::after(const Call& call, int slot, const Kinship& kinship, bool has_scaler) {
-  const std::vector<Target> targets = targets_of(call, kinship, false);
+void AsyncScanner::after(const Call& call, int slot, const ForwardLink& link, bool has_scaler) {
+  const std::vector<Target> targets = targets_of(call, link, false);
   if (!targets.empty()) scan(targets, slot, call.stream);
 
-  Briefing briefing{extract_of(call), slot, kinship.memory, kinship.compared, call.backward, has_scaler};
+  Briefing briefing{extract_of(call), slot, link.memory, link.compared, call.backward, has_scaler};
   // A gradient sums one term for each query.
   const TensorView& q = call.tensors[Role::q];
   const double terms = static_cast<double>(std::max<int64_t>(q.size[kRow] * briefing.extract.group(), 1));
@@ -137,7 +138,7 @@ void Sentry::after(const Call& call, int slot, const Kinship& kinship, bool has_
   settle(briefing, call.stream);
 }
 
-int64_t Sentry::room_for(int64_t bytes) {
+int64_t AsyncScanner::room_for(int64_t bytes) {
   const std::lock_guard lock(mutex_);
   if (exposed_ < std::min(bytes, cap_)) {
     const int64_t wanted = round_up(std::min(std::max(bytes, 2 * exposed_), cap_), kGranule);
@@ -150,7 +151,7 @@ int64_t Sentry::room_for(int64_t bytes) {
   return std::min(exposed_, cap_);
 }
 
-std::optional<Outcome> Sentry::outcome(const Call& call, int slot) const {
+std::optional<Outcome> AsyncScanner::outcome(const Call& call, int slot) const {
   const uint32_t status = std::atomic_ref(mailbox_->status[slot]).load();
   if ((status & Mailbox::kDone) == 0) return std::nullopt;
   Outcome outcome{trouble_in(status)};
@@ -162,7 +163,7 @@ std::optional<Outcome> Sentry::outcome(const Call& call, int slot) const {
   return outcome;
 }
 
-void Sentry::release(int slot, const Outcome& outcome) {
+void AsyncScanner::release(int slot, const Outcome& outcome) {
   if (outcome.evidence != nullptr) ++std::atomic_ref(mailbox_->copies_read);
   std::atomic_ref(mailbox_->status[slot]).store(0);
   const std::lock_guard lock(mutex_);
@@ -176,10 +177,10 @@ bool is_recording([[maybe_unused]] DeviceId device, [[maybe_unused]] void* strea
   return false;
 }
 
-std::unique_ptr<Sentry> post_sentry(DeviceId device, int64_t cap) {
-  if (!device.is_cuda()) return std::make_unique<CpuSentry>(cap);
+std::unique_ptr<AsyncScanner> make_scanner(DeviceId device, int64_t cap) {
+  if (!device.is_cuda()) return std::make_unique<CpuScanner>(cap);
 #ifdef ATTN_HAS_CUDA
-  return post_cuda_sentry(device.index, cap);
+  return make_cuda_scanner(device.index, cap);
 #else
   throw Inconclusive("this build has no GPU code: build it again with nvcc on the PATH");
 #endif

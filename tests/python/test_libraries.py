@@ -1,0 +1,82 @@
+"""Known libraries by their import paths, each against a stand-in with its signature and conventions."""
+
+from pathlib import Path
+
+import attn_check
+import pytest
+from test_binding import ONE
+
+STAND_INS = {
+    "flash_attn:flash_attn_func": """
+def flash_attn_func(q, k, v, dropout_p=0.0, softmax_scale=None, causal=False, window_size=(-1, -1)):
+    assert not dropout_p and (causal or window_size[1] < 0) and q.stride(3) == 1
+    return t(one(t(q), t(k), t(v), softmax_scale, causal, window_size[0]))
+""",
+    "xformers.ops:memory_efficient_attention": """
+class LowerTriangularMask:
+    bias = None
+    def add_bias(self, bias):
+        self.bias = bias
+        return self
+
+def memory_efficient_attention(query, key, value, attn_bias=None, p=0.0, scale=None):
+    assert not p
+    def masked(s):
+        if isinstance(attn_bias, LowerTriangularMask):
+            s = s + torch.full_like(s, -1e300).triu(1)
+        bias = getattr(attn_bias, "bias", attn_bias)
+        return s if bias is None else s + bias
+    return t(one(t(query), t(key), t(value), scale, mask=masked))
+""",
+    "flashinfer:single_decode_with_kv_cache": """
+def single_decode_with_kv_cache(q, k, v, k_scale=None, window_left=-1, sm_scale=None, return_lse=False):
+    out = one(q[:, None], t(k), t(v), sm_scale, False, window_left)[:, 0].detach()
+    return (out, one.lse[:, 0] * 1.4426950409) if return_lse else out
+""",
+    "flashinfer:BatchPrefillWithPagedKVCacheWrapper": """
+class BatchPrefillWithPagedKVCacheWrapper:
+    def __init__(self, float_workspace_buffer):
+        assert float_workspace_buffer.dtype == torch.uint8
+
+    def plan(self, *tables_and_sizes, head_dim_vo=None, causal=False, sm_scale=None, window_left=-1,
+             logits_soft_cap=None, q_data_type="float16"):
+        assert not logits_soft_cap
+        self.tables, self.sizes = tables_and_sizes[:4], tables_and_sizes[4:]
+        self.options = (sm_scale, causal, window_left)
+
+    def run(self, q, paged_kv_cache, return_lse=False):
+        assert self.sizes == (q.shape[1], paged_kv_cache[0].shape[2], q.shape[2], paged_kv_cache[0].shape[1])
+        offsets, starts, pages, lasts = self.tables
+        out, lse = q.new_zeros(*q.shape[:2], paged_kv_cache[1].shape[3]), torch.zeros(q.shape[:2])
+        for i, last in enumerate(lasts):
+            own, rows = pages[starts[i] : starts[i + 1]], slice(*offsets[i : i + 2])
+            k, v = (t(x[own].flatten(0, 1)[: (len(own) - 1) * x.shape[1] + last]) for x in paged_kv_cache)
+            out[rows] = t(one(t(q[rows]), k, v, *self.options))
+            lse[rows] = one.lse.T * 1.4426950409
+        return out, lse
+""",
+    "sglang:extend_attention_fwd": """
+def extend_attention_fwd(q, k, v, o, k_buffer, v_buffer, qo_indptr, kv_indptr, kv_indices, custom_mask,
+                         is_causal, mask_indptr, max_len_extend, k_scale, v_scale, sm_scale=None,
+                         logit_cap=0.0, sinks=None):
+    assert not logit_cap and sinks is None
+    for i in range(len(qo_indptr) - 1):
+        rows, prefix = slice(*qo_indptr[i : i + 2]), kv_indices[slice(*kv_indptr[i : i + 2])]
+        keys, values = (t(torch.cat([old[prefix], new[rows]])) for old, new in ((k_buffer, k), (v_buffer, v)))
+        o[rows] = t(one(t(q[rows]), keys, values, sm_scale, is_causal))
+""",
+}
+
+
+@pytest.mark.parametrize("name", STAND_INS)
+def test_a_library_is_called_by_its_import_path(name, monkeypatch):
+    path = Path(name.partition(":")[0].replace(".", "/"), "__init__.py")
+    path.parent.mkdir(parents=True)
+    path.write_text("import os, torch\n" + ONE + STAND_INS[name])
+    flags = dict(device="cpu", probe="reference", cases=14, dtype="fp16")
+    report = attn_check.audit("py:" + name, **flags)
+    assert report.passed and not report.findings and not any("seen to" in line for line in report.assumed), (
+        str(report)
+    )
+    monkeypatch.setenv("FAULTS", "")
+    assert not attn_check.check(kernel="py:" + name, device="cpu", probe="reference").passed
