@@ -10,6 +10,7 @@
 
 #include "cli/commands.hpp"
 #include "core/reject.hpp"
+#include "core/text.hpp"
 
 namespace attn {
 namespace {
@@ -22,7 +23,7 @@ double parse_with_unit(const std::string& text, const std::map<std::string, doub
                        const char* example) {
   double number = 0;
   const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
-  const auto unit = units.find(end);
+  const auto unit = units.find(lower_case(end));
   if (error != std::errc{} || unit == units.end() || !(number >= 0 && number * unit->second < 0x1p62)) {
     throw InputError(fmt::format("'{}' is not of the form {}", text, example));
   }
@@ -82,6 +83,21 @@ Words with_config(const CLI::App& app, Words words) {
   });
   words.insert(words.erase(at, at + (is_apart ? 2 : 1)), flags.begin(), flags.end());
   return words;
+}
+
+/// The word after a flag that takes none would pass for a file.
+void refuse_truth_values(const CLI::App& app, const Words& words) {
+  const auto commands = app.get_subcommands(
+      [&](const CLI::App* sub) { return words.size() > 1 && sub->get_name() == words[1]; });
+  for (size_t i = 2; !commands.empty() && i + 1 < words.size() && words[i] != "--"; ++i) {
+    const CLI::Option* flag =
+        words[i].starts_with("--") ? commands[0]->get_option_no_throw(words[i]) : nullptr;
+    const std::string next = lower_case(words[i + 1]);
+    if (flag == nullptr || flag->get_expected_max() > 0 || (next != "true" && next != "false")) continue;
+    const std::string off = "--no-" + flag_of(words[i]).substr(2);
+    reject("{} takes no value: write it alone{}", words[i],
+           commands[0]->get_option_no_throw(off) != nullptr ? ", or " + off + " for false" : "");
+  }
 }
 
 }  // namespace
@@ -149,9 +165,19 @@ double parse_seconds(const std::string& text) {
 }
 
 int64_t parse_bytes(const std::string& text) {
-  return static_cast<int64_t>(parse_with_unit(
-      text, {{"", 1}, {"B", 1}, {"KiB", 0x1p10}, {"MiB", 0x1p20}, {"GiB", 0x1p30}, {"MB", 1e6}, {"GB", 1e9}},
-      "4096, 64MiB or 1GiB"));
+  return static_cast<int64_t>(parse_with_unit(text,
+                                              {{"", 1},
+                                               {"b", 1},
+                                               {"k", 0x1p10},
+                                               {"kib", 0x1p10},
+                                               {"m", 0x1p20},
+                                               {"mib", 0x1p20},
+                                               {"g", 0x1p30},
+                                               {"gib", 0x1p30},
+                                               {"kb", 1e3},
+                                               {"mb", 1e6},
+                                               {"gb", 1e9}},
+                                              "4096, 64MiB or 1GiB"));
 }
 
 std::vector<std::string> split(const std::string& text, char separator) {
@@ -176,6 +202,7 @@ int run_command_line(int argc, const char* const* argv, std::span<const CommandE
   }
   try {
     const Words words = with_config(app, typed);
+    refuse_truth_values(app, words);
     app.parse(Words(words.rbegin(), words.rend() - 1));
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : 2;

@@ -151,7 +151,8 @@ Action declare_capture(Arguments& arguments) {
       "Watch this Python function too; may be repeated");
   arguments.option(
       "--layout", "bhsd|bshd|thd",
-      [&layout = flags->layout](const std::string& text) {
+      [&layout = flags->layout](const std::string& typed) {
+        const std::string text = lower_case(typed);
         if (text != "bhsd" && text != "bshd" && text != "thd") {
           throw InputError(fmt::format("'{}' is not bhsd, bshd or thd", text));
         }

@@ -56,8 +56,10 @@ void check_calls(const CheckFlags& flags, std::vector<SavedCall>& calls, Session
     if (session == nullptr) {
       check_stored(*device, calls[number], calls, filing, part);
     } else {
-      Session own{session->supervisor,   part, session->filing, session->no_refusals, session->progress,
-                  &flags.output.accepted};
+      Session own{session->supervisor,    part,
+                  session->filing,        session->no_refusals,
+                  session->progress,      &flags.output.accepted,
+                  session->only_shortcuts};
       check_saved(*device, calls[number], calls, source, own, flags.probes);
     }
     add_call(report, std::move(part), calls[number], number);

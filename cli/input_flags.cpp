@@ -23,7 +23,8 @@ int64_t parse_size(Text text) {
 }
 
 Dims parse_shape(Text text) {
-  const std::vector<std::string> parts = split(text, ',');
+  const std::vector<std::string> parts =
+      split(lower_case(text), text.find(',') == std::string::npos ? 'x' : ',');
   if (parts.size() != 4) throw InputError(fmt::format("'{}' is not of the form B,H,S,D", text));
   return {parse_size(parts[0]), parse_size(parts[1]), parse_size(parts[2]), parse_size(parts[3])};
 }
@@ -35,7 +36,7 @@ std::string dtype_names() {
 }
 
 DType parse_float_dtype(Text text) {
-  const std::optional<DType> dtype = parse_dtype(text);
+  const std::optional<DType> dtype = parse_dtype(lower_case(text.substr(text.rfind('.') + 1)));
   if (!dtype || !format_of(*dtype).result)
     throw InputError(fmt::format("'{}' is none of {}", text, dtype_names()));
   return *dtype;
@@ -81,7 +82,7 @@ void declare_option(Arguments& arguments, const Option& option, Pins& pins, bool
 
 /// The position of the text among the choices.
 int parse_choice(Text text, const std::vector<std::string>& choices) {
-  const auto found = std::ranges::find(choices, text);
+  const auto found = std::ranges::find(choices, lower_case(text));
   if (found == choices.end())
     throw InputError(fmt::format("'{}' is not one of {}", text, fmt::join(choices, ", ")));
   return static_cast<int>(found - choices.begin());

@@ -195,10 +195,10 @@ void KernelFlags::run(std::optional<Layout> layout, const Pins* pins, Report& re
       if (index == 0) progress.update(fraction, text);
     };
     Session session{supervisor, part, filing(layout), no_refusals, show};
+    if (task) session.only_shortcuts = task->shortcuts;
     if (pins != nullptr && !task) find_way_of_calling(session, *pins);
     describe_kernel(session);
     work(session, {own.index + index * own.count, own.count * std::ssize(names)});
-    if (task) hold_to_precision(*task, part);
   };
   if (names.size() == 1) return run_on(0, report);
 

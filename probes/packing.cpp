@@ -26,7 +26,10 @@ void pack(Problem& p, const Packing& packing, const Abilities& abilities, Random
   p.seqused_k.clear();
   for (int64_t i = 0; i < p.batch && packing.ragged(); ++i) {
     const auto kv_len = static_cast<int32_t>(i == full ? p.kv_len : shorter(p.kv_len));
-    const auto q_len = static_cast<int32_t>(same_lengths ? kv_len : (i == full ? p.q_len : shorter(p.q_len)));
+    const int64_t most_queries =
+        abilities.limits.no_more_queries ? std::min<int64_t>(p.q_len, kv_len) : p.q_len;
+    const auto q_len =
+        static_cast<int32_t>(same_lengths ? kv_len : (i == full ? p.q_len : shorter(most_queries)));
     if (packing.queries) p.cu_seqlens_q.push_back(p.cu_seqlens_q.back() + q_len);
     if (packing.keys) p.cu_seqlens_k.push_back(p.cu_seqlens_k.back() + kv_len);
     if (packing.used_keys || packing.page_size > 0) p.seqused_k.push_back(kv_len);

@@ -101,11 +101,22 @@ void Investigator::consider(const Trial& trial, const Observation& observation, 
   const Casebook::Entry* entry = casebook_.consider(trial, observation, number);
   if (observation.finding && observation.finding->code == Code::hang && !is_accepted(observation)) ++hangs_;
   if (entry == nullptr) return;
-  const Finding finding = conclude(entry->failure, lab_.plain());
+  const Finding finding = finding_of(entry->failure);
   failed_ = failed_ || fails_the_run(finding);
   if (finding.is_error()) spdlog::info("found {}: {}", name_of(finding.code), finding.message);
   // The bad run is on the stage now, and may not come again.
   if (finding.code == Code::race) write_case(*entry);
+}
+
+Finding Investigator::finding_of(const Failure& failure) const {
+  Finding finding = conclude(failure, lab_.plain());
+  const auto& allowed = session_.only_shortcuts;
+  if (allowed && finding.code == Code::low_precision && std::ranges::count(*allowed, finding.fit) == 0) {
+    finding.code = Code::mismatch;
+    finding.lenient = false;
+    finding.notes.push_back({"task", "its own reference is more precise, so this is an error"});
+  }
+  return finding;
 }
 
 bool Investigator::fails_the_run(const Finding& finding) const {
@@ -116,7 +127,7 @@ bool Investigator::fails_the_run(const Finding& finding) const {
 bool Investigator::is_accepted(const Observation& observation) const {
   return std::ranges::none_of(casebook_.entries(), [&](const Casebook::Entry& entry) {
     return look_alike(entry.failure.symptom(), symptom_of(observation)) &&
-           fails_the_run(conclude(entry.failure, lab_.plain()));
+           fails_the_run(finding_of(entry.failure));
   });
 }
 
@@ -134,7 +145,7 @@ void Investigator::write_case(const Casebook::Entry& entry) {
     return;
   }
   const Failure& failure = entry.failure;
-  const Finding finding = conclude(failure, lab_.plain());
+  const Finding finding = finding_of(failure);
   DumpRequest request = filing.request;
   request.stem = name_of(finding.code);
   request.note = finding.message;
@@ -168,8 +179,7 @@ void Investigator::conduct(const std::function<void()>& work, const std::functio
     casebook_.fold();
     if (lab_.simplifies() && to_shrink() > 0) {
       casebook_.shrink_each(seconds(), [&](const Casebook::Entry& entry) {
-        session_.progress(1,
-                          fmt::format("shrinking {}", name_of(conclude(entry.failure, lab_.plain()).code)));
+        session_.progress(1, fmt::format("shrinking {}", name_of(finding_of(entry.failure).code)));
       });
     }
   } catch (const Inconclusive& stop) {
@@ -179,8 +189,8 @@ void Investigator::conduct(const std::function<void()>& work, const std::functio
   const WindUp wind_up;
   casebook_.fold();
   for (const Casebook::Entry& entry : casebook_.entries()) {
-    const bool wanted =
-        entry.failure.observation.failed() || session_.filing.on_pass || session_.report.strict;
+    const bool wanted = entry.failure.observation.failed() || finding_of(entry.failure).is_error() ||
+                        session_.filing.on_pass || session_.report.strict;
     if (wanted && !dumps_.contains(&entry)) write_case(entry);
   }
   publish();
@@ -206,7 +216,7 @@ void Investigator::hand_over_script(const Failure& failure, const Dump& dump, Fi
 
 void Investigator::publish() {
   for (const Casebook::Entry& entry : casebook_.entries()) {
-    Finding finding = conclude(entry.failure, lab_.plain());
+    Finding finding = finding_of(entry.failure);
     finding.occurrences = entry.occurrences;
     finding.case_number = entry.number;
     const Dump& dump = dumps_[&entry];

@@ -36,6 +36,7 @@ class Investigator {
   void conduct(const std::function<void()>& work, const std::function<double()>& seconds);
 
  private:
+  Finding finding_of(const Failure& failure) const;
   bool fails_the_run(const Finding& finding) const;
   void refuse_no_values(const Trial& trial, const Observation& refusal);
   void look_past_forward(Trial trial, const Observation& observation, int64_t number);

@@ -24,6 +24,7 @@ struct Session {
   bool no_refusals = false;
   std::function<void(double fraction, const std::string& text)> progress;
   const Baseline* baseline = nullptr;
+  std::optional<std::vector<Cause>> only_shortcuts;  ///< If set, any other is an error.
 };
 
 /// Puts the kernel's own summary and its device in the report, and in the case files to come.

@@ -70,7 +70,8 @@ class OwnReference {
 
   /// With the task's heads and tables, and these lengths.
   Problem sample(Problem problem, int64_t queries, int64_t keys) const {
-    const Abilities& abilities = supervisor_.abilities();
+    Abilities abilities = supervisor_.abilities();
+    abilities.limits.no_more_queries = queries <= keys;
     problem.batch = 3, problem.q_len = queries, problem.kv_len = keys;
     keep_within(abilities.limits, problem);
     const bool is_packed = abilities.requires_that(ATTN_NEEDS_VARLEN);
@@ -189,17 +190,6 @@ void list_launches(const Task& task, KernelOptions options, const std::string& p
     if (!remark.starts_with(kMark)) continue;
     report.environment["launches"] = remark.substr(kMark.size());
     report.results.push_back({"launches", report.environment["launches"]});
-  }
-}
-
-void hold_to_precision(const Task& task, Report& report) {
-  for (Finding& finding : report.findings) {
-    if (finding.code != Code::low_precision ||
-        (finding.fit && std::ranges::count(task.shortcuts, *finding.fit) != 0))
-      continue;
-    finding.code = Code::mismatch;
-    finding.lenient = false;
-    finding.notes.push_back({"task", "its own reference is more precise, so this is an error"});
   }
 }
 

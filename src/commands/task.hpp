@@ -25,7 +25,5 @@ Task examine_task(const std::string& description, KernelOptions options, const s
 void impose(const Task& task, Pins& pins, KernelOptions& options);
 /// Says in the report what one call of the solution launches.
 void list_launches(const Task& task, KernelOptions options, const std::string& python, Report& report);
-/// Turns each warning of low precision into an error, unless the task's reference gets it too.
-void hold_to_precision(const Task& task, Report& report);
 
 }  // namespace attn

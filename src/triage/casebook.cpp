@@ -213,7 +213,7 @@ bool Casebook::stands_out(const Failure& known, const Failure& sighting) {
     kept.insert(kept.end(), {Trait::huge_logits, Trait::logit_values});
   if (of_mask && now.code != Code::wrong_mask)
     kept.insert(kept.end(), {Trait::paged, Trait::ragged, trait_of(kWindow), trait_of(kBias),
-                             Trait::uneven_lengths, Trait::partial_keys});
+                             Trait::uneven_lengths, Trait::partial_keys, Trait::partial_queries});
   std::erase_if(kept, [&](Trait trait) { return !has_trait(sighting.trial, trait, lab_.plain()); });
   Trial bare = stripped(sighting.trial, kept, lab_);
   if (bare == sighting.trial) return false;

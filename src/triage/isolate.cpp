@@ -38,6 +38,7 @@ class Isolator {
         try_without(rule_of(trait));
       }
     }
+    if (turns_out_as_mixed_strides()) return Isolator(lab_, failure_).run();
     // Behind a whole tile of columns, a tail shows where it begins.
     const int64_t size = failure_.trial.problem().head_dim;
     if (failure_.is_needed(Trait::head_size) && size < plain_.head_dim &&
@@ -118,6 +119,25 @@ class Isolator {
       }
       if (lab_.attempt(failure_, alone, Likeness::loose) == Attempt::holds) return;
     }
+  }
+
+  /// A kernel that takes one tensor's strides for another's faults only while just one of them has gaps. Its
+  /// failure becomes the same call with small gaps, which shows that without a fault.
+  bool turns_out_as_mixed_strides() {
+    constexpr int64_t kSmallGap = 64;
+    const std::vector<Role> holders = holders_of(Trait::unmapped_gaps, failure_.trial, plain_);
+    if (!failure_.is_needed(Trait::unmapped_gaps) || holders.size() != 1) return false;
+    Trial alike = failure_.trial;
+    for (const Role role : placed_roles(alike.problem(), lab_.runner().abilities())) {
+      if (role != Role::bias && has_key_rows(role) == has_key_rows(holders[0]))
+        alike.placements[role] = alike.placements[holders[0]];
+    }
+    if (!lab_.examine_changed(alike).passed()) return false;
+    Trial near = failure_.trial;
+    near.placements[holders[0]] = {.pad = kSmallGap};
+    const Observation observation = lab_.examine_changed(near);
+    if (observation.failed()) failure_ = {.trial = near, .observation = observation};
+    return observation.failed();
   }
 
   /// A large case that passes when cut down has overflowed its grid or an index. Short sequences may show the

@@ -43,7 +43,7 @@ def test_right_function_passes_unchanged(qkv):
 def test_verify_catches_silent_wrong_values(qkv):
     watched = attn_check.watch(lambda q, k, v: plain(q, k[:, :-1], v[:, :-1]), layout="bshd")
     with attn_check.capture(verify=3) as run, torch.no_grad():
-        for _ in range(4):
+        for _ in range(6):
             watched(*qkv)
     (finding,) = run.report.data["findings"]
     assert (finding["code"], finding["call"], finding["occurrences"]) == ("mismatch", 0, 2)

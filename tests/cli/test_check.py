@@ -185,3 +185,13 @@ def test_what_cannot_be_judged_is_no_pass(with_gradients, save, report):
     report(3, "check", save(with_gradients | {"dropout_p": 0.1}), "--layout", "bhsd")
     report(3, "check", save(with_gradients | {"attention_chunk": 8}))
     report(3, "check", save(with_gradients | {"dout": None}))
+
+
+def test_flags_are_taken_as_people_type_them(cli, report_of):
+    plain = ["--kernel", "cpu", "--probe", "reference", "--causal", "--kv-len", 9]
+    usual = ["--dtype", "fp16", "--shape", "1,2,8,16", "--align", "top-left"]
+    for dtype in ("torch.float16", "FP16"):
+        typed = ["--dtype", dtype, "--shape", "1x2x8x16", "--align", "top_left", "--layout", "BSHD"]
+        assert report_of("check", *plain, *typed, "--max-dump", "1G") == report_of("check", *plain, *usual)
+    done = cli("check", "--kernel", "cpu", "--causal", "True")
+    assert done.returncode == 2 and "--no-causal for false" in done.stderr

@@ -25,7 +25,7 @@ def attention(
     causal=False,
     window=(-1, -1),
     diagonal=None,
-    attention_chunk=0,
+    chunk=0,
     mask_mod=None,
     scale=None,
     score_mod=None,
@@ -65,9 +65,8 @@ def attention(
         s = s - alibi_slopes[..., None, None].double() * ahead.abs()
     left, right = window[0], 0 if causal else window[1]
     hidden = (ahead < -left) & (left >= 0) | (ahead > right) & (right >= 0)
-    if attention_chunk:
-        given.add("chunk")
-        hidden = hidden | (pair[3] // attention_chunk != (pair[2] + diagonal) // attention_chunk)
+    if chunk:
+        hidden = hidden | (pair[3] // chunk != (pair[2] + diagonal) // chunk)
     if mask_mod:
         hidden = hidden | ~mask_mod(*pair)
     if mask is not None:
