@@ -92,8 +92,17 @@ def bench_functions(reference: Reference) -> None:
     )
     extra = extra_bytes(reference, inputs, **both)
     print_row("the same, extra memory", f"{extra / GIB:.2f} GiB", "", "", "under 1 GiB", extra < GIB)
+    by_key = json.loads(trace("score_mod", lambda score, b, h, q, k: score + table[h, k]))
+    print_speed(
+        "a score function that runs for each pair",
+        time_ours(reference, inputs, 3, causal=True, score_mod=by_key),
+        plain,
+        0.5,
+    )
     short = time_ours(reference, inputs, 3, mask_mod=documents(512))
     print_speed("documents of 512: a sixteenth of the pairs", short, plain, 8)
+    window = time_ours(reference, inputs, 3, causal=True, window_left=255)
+    print_speed("the same, beside a window with as many pairs", short, window, 0.5)
     reference.release()
 
 

@@ -5,6 +5,13 @@
 
 namespace attn {
 
+/// A score that only adds a term which is the same along each diagonal, as ALiBi and relative biases do.
+struct RelativeBias {
+  Routine term;  ///< Without steps, the score is of another kind.
+  double sign = 1;
+  bool by_sequence = false;  ///< Otherwise all sequences have the same.
+};
+
 /// A program's expressions, compiled. A routine without steps changes nothing.
 struct CompiledProgram {
   explicit CompiledProgram(const Program& program);
@@ -13,6 +20,7 @@ struct CompiledProgram {
 
   Compiler compiler;
   Routine visible, score;
+  RelativeBias relative;  ///< `score` in another form.
 };
 
 /// With a stride of 0 along each axis of size 1, as Term::input reads them.

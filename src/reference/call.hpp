@@ -3,6 +3,7 @@
 // One computation of the reference as plain values, which a GPU kernel can take as its argument.
 
 #include "attention/bounds.hpp"
+#include "attention/host_program.hpp"
 #include "reference/reference.hpp"
 
 namespace attn::reference {
@@ -68,6 +69,7 @@ struct Call {
   bool kv_head_modulo;
   BandRule band;
   Routine visible, score;
+  RelativeBias relative;
   std::span<const double> tables;
   TensorView sink;
   double scale;

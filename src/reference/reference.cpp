@@ -92,6 +92,7 @@ Call describe_call(const Problem& problem, const Tensors& inputs, const ErrorMod
           .band = program.band,
           .visible = code.visible,
           .score = code.score,
+          .relative = code.relative,
           .tables = code.compiler.tables(),
           .sink = program.sink ? inputs[*program.sink] : TensorView{},
           .scale = problem.softmax_scale(),

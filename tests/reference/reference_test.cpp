@@ -2,6 +2,7 @@
 
 #include <limits>
 
+#include "attention/host_program.hpp"
 #include "examples.hpp"
 #include "plain.hpp"
 #include "tests/gpu.hpp"
@@ -263,6 +264,34 @@ TEST_P(ReferenceTest, RunsFunctionsOverManyTiles) {
     add_score_function(problem);
     expect_as_plain(example_of(problem, seed));
   }
+}
+
+TEST_P(ReferenceTest, AddsRelativeBiasesOverManyTiles) {
+  Problem problem = small_problem();
+  problem.q_len = 150;
+  problem.kv_len = 260;
+  problem.head_dim = problem.v_dim = 64;
+  problem.alibi = true;
+  expect_as_plain(example_of(problem, 16));
+}
+
+TEST(RelativeBias, IsFoundJustWhereATermIsTheSameAlongEachDiagonal) {
+  const auto relative = [](const Term& score) {
+    Program program = lower({});
+    program.score = score;
+    const CompiledProgram code(program);
+    return code.relative.term.count == 0 ? 0 : code.relative.sign * (code.relative.by_sequence ? 2 : 1);
+  };
+  const Term score = Term::of(Op::score);
+  const Term row = Term::of(Op::row);
+  const Term key = Term::of(Op::key);
+  EXPECT_EQ(relative(score + (row - key + 7) * 0.5), 1);
+  EXPECT_EQ(relative(select(key <= row + 3, 1.0, 0.0) + score), 1);
+  EXPECT_EQ(relative(score - (row * 2 - key - key) * Term::of(Op::batch)), -2);
+  for (const Term& term : {key * 0.5, row * 2 - key, floor_divide(row, 8) - floor_divide(key, 8), row * key,
+                           score * (row - key), Term::input(Role::bias, DType::f32)})
+    EXPECT_EQ(relative(score + term), 0);
+  EXPECT_EQ(relative((row - key) - score), 0);
 }
 
 TEST_P(ReferenceTest, FollowsOffsetsPast32Bits) {

@@ -8,7 +8,7 @@ void add_distance(const Problem& p, Program& program, int factor) {
   const Term distance = Term::of(Op::abs, {program.diagonal - program.key});
   // FlashAttention adds slope * key, which rounds at the size of the longest distance.
   const double rounding = 0x1p-22 * static_cast<double>(std::max(p.q_len, p.kv_len));
-  program.score = Term::of(Op::blur, {program.score + slope * (distance * factor), slope * rounding});
+  program.score = program.score + Term::of(Op::blur, {slope * (distance * factor), slope * rounding});
 }
 
 }  // namespace

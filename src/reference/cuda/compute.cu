@@ -88,6 +88,7 @@ __global__ void __launch_bounds__(kThreads)
   const int64_t tile = blockIdx.x - (keys ? plan.total.tile[0] : 0);
   if (threadIdx.x == 0) task = find_task(call, plan, keys, tile);
   __syncthreads();  // All need the task.
+  if (task.seen_row != tile) return;
   const Unit& unit = task.unit;
   const Range met = unit.met_by(call, keys, task.owners);
   const Seat seat;
@@ -102,6 +103,31 @@ __global__ void __launch_bounds__(kThreads)
     const uint2 bits{__ballot_sync(~0U, seen != Seen::none), __ballot_sync(~0U, seen == Seen::all)};
     if (seat.lane == 0) plan.seen[keys][tile * plan.seen_pitch[keys] + word] = bits;
   }
+}
+
+/// Fills Plan::diagonals.
+__global__ void __launch_bounds__(kThreads)
+    diagonals_kernel(const __grid_constant__ Call call, const __grid_constant__ Plan plan) {
+  const DiagonalTable& table = plan.diagonals;
+  const int i = static_cast<int>(blockIdx.x * kThreads + threadIdx.x);
+  if (i >= table.count) return;
+  const int line = i / table.head_stride;
+  const int ahead = i % table.head_stride - table.origin;
+  const Pair pair{static_cast<int>(line % call.heads), max(-ahead, 0), max(ahead, 0)};
+  Registers<1, false> registers;
+  run(
+      call.relative.term, Unit(call, line / call.heads, 0).surroundings(call), registers,
+      [&](int) { return pair; }, [](int) { return arithmetic::Estimate{}; },
+      [&](int, const arithmetic::Estimate& term) {
+        table.entries[i] = {call.relative.sign * term.value, term.error};
+      });
+}
+
+__global__ void __launch_bounds__(kThreads)
+    sink_terms_kernel(const __grid_constant__ Call call, const __grid_constant__ Plan plan) {
+  const int64_t i = int64_t{blockIdx.x} * kThreads + threadIdx.x;
+  if (i < plan.total.row[0])
+    add_sink_term(call, {plan.queries[i].head, plan.queries[i].row}, plan.queries[i].state);
 }
 
 __global__ void __launch_bounds__(kThreads)
@@ -165,7 +191,7 @@ __device__ void finish_row(const Call& call, const Plan& plan, const Task& task,
   }
   if (lane != 0) return;
   finished.store_lse(row);
-  if (call.backward) add_sink_term(call, query, plan.queries[index].state = finished.state(delta));
+  if (call.backward) plan.queries[index].state = finished.state(delta);
 }
 
 /// The grid is (tiles of queries, parts of a tile).
@@ -225,6 +251,29 @@ bool needs_key_tables(const Call& call, const Plan& plan) {
   return !plan.few_queries || call.backward || needs_normalisers(call);
 }
 
+/// Without entries, where there are too many diagonals, or each has too few pairs.
+DiagonalTable plan_diagonals(const Call& call) {
+  constexpr int64_t kMostEntries = 1 << 24;
+  constexpr double kLeastPairsEach = 4;
+  int64_t queries = 1;
+  int64_t keys = 1;
+  double pairs = 0;
+  for (const Sequence& s : std::span(call.sequences, call.batch)) {
+    queries = std::max(queries, s.q_len);
+    keys = std::max(keys, s.kv_len);
+    pairs += static_cast<double>(s.q_len * call.heads) * static_cast<double>(s.kv_len);
+  }
+  const int64_t diagonals = queries + keys - 1;
+  const int64_t count = (call.relative.by_sequence ? call.batch : 1) * call.heads * diagonals;
+  if (call.relative.term.count == 0 || count > kMostEntries ||
+      kLeastPairsEach * static_cast<double>(count) > pairs)
+    return {};
+  return {.sequence_stride = static_cast<int>(call.relative.by_sequence ? call.heads * diagonals : 0),
+          .head_stride = static_cast<int>(diagonals),
+          .origin = static_cast<int>(queries - 1),
+          .count = static_cast<int>(count)};
+}
+
 /// Lays out in one allocation the tables that the kernels fill.
 Buffer allocate_tables(Device& device, const Call& call, Plan& plan) {
   const int64_t partial_rows = plan.splits * plan.total.row[0];
@@ -244,6 +293,7 @@ Buffer allocate_tables(Device& device, const Call& call, Plan& plan) {
       plan.seen_pitch[keys] = static_cast<int>(ceil_div(longest, 32 * kTile));
       take(plan.seen[keys], plan.total.tile[keys] * plan.seen_pitch[keys]);
     }
+    if (plan.diagonals.count > 0) take(plan.diagonals.entries, plan.diagonals.count);
     if (needs_normalisers(call)) take(plan.normalisers, partial_rows);
     if (plan.splits > 1) {
       take(plan.partial.value, partial_rows * call.v_dim);
@@ -268,6 +318,7 @@ Buffer upload_tables(Device& device, Call& call, Plan& plan, cudaStream_t stream
   };
   const size_t visible = append(call.visible.steps, call.visible.count);  // Steps need the widest alignment.
   const size_t score = append(call.score.steps, call.score.count);
+  const size_t relative = append(call.relative.term.steps, call.relative.term.count);
   const size_t tables = append(call.tables.data(), std::ssize(call.tables));
   const size_t starts = append(plan.starts, call.batch + 1);
   const size_t sequences = append(call.sequences, call.batch);
@@ -278,6 +329,7 @@ Buffer upload_tables(Device& device, Call& call, Plan& plan, cudaStream_t stream
                kDoing);
   call.visible.steps = reinterpret_cast<const Step*>(memory.get() + visible);
   call.score.steps = reinterpret_cast<const Step*>(memory.get() + score);
+  call.relative.term.steps = reinterpret_cast<const Step*>(memory.get() + relative);
   call.tables = {reinterpret_cast<const double*>(memory.get() + tables), call.tables.size()};
   plan.starts = reinterpret_cast<const Start*>(memory.get() + starts);
   call.sequences = reinterpret_cast<const Sequence*>(memory.get() + sequences);
@@ -292,11 +344,14 @@ void run_kernels(const Call& call, const Plan& plan, int processors, cudaStream_
   launch(describe_kernel, dim3(query_tiles + key_tiles), 0, call, plan, stream);
   if (call.visible.count > 0)
     launch(mask_kernel, dim3(query_tiles + (call.backward ? key_tiles : 0)), 0, call, plan, stream);
+  launch(diagonals_kernel, dim3(ceil_div(plan.diagonals.count, kThreads)), 0, call, plan, stream);
   if (plan.normalisers != nullptr) Sweeps<kVariant>::find_normalisers(call, plan, stream);
   (plan.few_queries ? sum_out_of_few_queries : Sweeps<kVariant>::sum_out)(call, plan, stream);
   const int parts = query_tiles < 16 * processors ? kTile / kWarps : 1;
   launch(finish_kernel, dim3(query_tiles, parts), 0, call, plan, stream);
   if (call.backward) Sweeps<kVariant>::find_gradients(call, plan, stream);
+  if (call.sink_gradient)
+    launch(sink_terms_kernel, dim3(ceil_div(plan.total.row[0], kThreads)), 0, call, plan, stream);
   const int64_t totals = std::max(call.addend_gradient.count, call.sink_gradient.count);
   launch(totals_kernel, dim3(ceil_div(totals, kThreads)), 0, call, plan, stream);
 }
@@ -335,7 +390,11 @@ void compute_on_cuda(Device& device, Call call) {
   gpu::require(cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, device.id().index),
                kDoing);
   const std::vector<Start> starts = count_tiles(call);
-  Plan plan{.starts = starts.data(), .total = starts.back(), .partial = call.out};
+  Plan plan{.starts = starts.data(),
+            .total = starts.back(),
+            .diagonals = plan_diagonals(call),
+            .partial = call.out};
+  if (plan.diagonals.count > 0) call.score = {};
   bool lean = !call.inputs[Role::dropout_keep] && !call.addend_gradient && call.head_dim <= kChunk &&
               call.v_dim <= kChunk;
   for (int i = 0; i < 4; ++i)

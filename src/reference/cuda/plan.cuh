@@ -53,6 +53,19 @@ struct Start {
   int64_t tile[2], row[2];
 };
 
+/// Call::relative, worked out once for each diagonal.
+struct DiagonalTable {
+  double2* entries;  ///< The term and its error, by [sequence][head][key - row]. Null if there is no table.
+  int sequence_stride, head_stride;
+  int origin;  ///< Of the main diagonal.
+  int count;
+
+  __device__ double2 at(int64_t sequence, const Pair& pair) const {
+    return __ldg(entries + (static_cast<int>(sequence) * sequence_stride + pair.head * head_stride + origin +
+                            pair.key - pair.row));
+  }
+};
+
 /// The tables number their rows unit by unit, whatever the layout of the inputs.
 struct Plan {
   const Start* starts;  ///< batch + 1 of them.
@@ -65,6 +78,7 @@ struct Plan {
   /// some pair (x), and all (y). Null without a mask.
   uint2* seen[2];  ///< [keys own]
   int seen_pitch[2];
+  DiagonalTable diagonals;  ///< It takes the place of Call::score.
 
   bool few_queries;
   int splits;                ///< So many blocks share the keys of one tile of the out pass.
@@ -78,6 +92,7 @@ struct Task {
   Unit unit;
   int64_t first_row[2];  ///< Of the unit, in the tables.
   Range owners;
+  int64_t seen_row;  ///< In Plan::seen. Where the mask is the same for all heads, that of the first.
 };
 
 __device__ inline Task find_task(const Call& call, const Plan& plan, bool keys, int64_t tile) {
@@ -95,7 +110,8 @@ __device__ inline Task find_task(const Call& call, const Plan& plan, bool keys, 
   const Unit unit(call, index, kv_head);
   return {unit,
           {start.row[0] + kv_head * unit.count(call, false), start.row[1] + kv_head * unit.count(call, true)},
-          Range{first, first + kTile}.within(unit.count(call, keys))};
+          Range{first, first + kTile}.within(unit.count(call, keys)),
+          call.visible.reads(Op::head) ? tile : start.tile[keys] + within};
 }
 
 /// The row of a query in Plan::partial.

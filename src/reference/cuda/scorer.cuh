@@ -126,15 +126,16 @@ class Scorer {
   __device__ uint2 seen_bits(int first) const {
     const int tile = first / kTile;
     const uint2 bits =
-        __ldg(plan_.seen[kKeysOwn] + int64_t{blockIdx.x} * plan_.seen_pitch[kKeysOwn] + tile / 32);
+        __ldg(plan_.seen[kKeysOwn] + s_.task.seen_row * plan_.seen_pitch[kKeysOwn] + tile / 32);
     return {bits.x >> tile % 32, bits.y >> tile % 32};
   }
   /// The first tile from this one on in which the mask shows anything.
   __device__ int seen_from(int first) const {
-    if (!runs_programs(kVariant) || call_.visible.count == 0) return first;
-    for (; first < end_; first += (32 - first / kTile % 32) * kTile) {
-      if (const uint32_t some = seen_bits(first).x)
-        return first + (__ffs(static_cast<int>(some)) - 1) * kTile;
+    if constexpr (runs_programs(kVariant)) {
+      for (; call_.visible.count > 0 && first < end_; first += (32 - first / kTile % 32) * kTile) {
+        if (const uint32_t some = seen_bits(first).x)
+          return first + (__ffs(static_cast<int>(some)) - 1) * kTile;
+      }
     }
     return first;
   }
@@ -271,17 +272,39 @@ class Scorer {
       scores[i / 4][i % 4] = plain_score(dots[i / 4][i % 4] * scale, size, in_band(owner, row));
     }
     if constexpr (runs_programs(kVariant)) {
-      if (!call_.plain) run_program(scores);
+      if (call_.plain) return;
+      if (plan_.diagonals.entries != nullptr) add_relative_bias(scores);
+      const bool masks = call_.visible.count > 0 && (seen_bits(first_).y & 1) == 0;
+      if (masks || call_.score.count > 0 || !is_lean(kVariant)) return run_program(scores, masks);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        Score& score = scores[i / 4][i % 4];
+        score = score_of(call_, {score.value, score.error, 1});
+      }
+    }
+  }
+
+  __device__ void add_relative_bias(PerPair<Score>& scores) const {
+    PerPair<double2> terms;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) terms[i / 4][i % 4] = plan_.diagonals.at(s_.task.unit.index, pair(i));
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      Score& score = scores[i / 4][i % 4];
+      const double2 term = terms[i / 4][i % 4];
+      const arithmetic::Estimate sum =
+          arithmetic::estimate_of(Op::add, DType::f32, kSingleRoundoff, score.value + term.x,
+                                  {score.value, score.error}, {term.x, term.y}, {});
+      if (score.value != -kInfinity) score = {sum.value, sum.error};
     }
   }
 
   /// The registers of a routine lie in local memory, so it runs for only as many pairs as the L1 cache holds.
-  __device__ void run_program(PerPair<Score>& scores) const {
+  __device__ void run_program(PerPair<Score>& scores, bool masks) const {
     constexpr bool kSlopes = weighs_by_ds(kTarget);
     constexpr int kLanes = kSlopes ? 2 : 4;
     Registers<kLanes, kSlopes> registers;
     const Surroundings around = s_.task.unit.surroundings(call_);
-    const bool masks = call_.visible.count > 0 && (seen_bits(first_).y & 1) == 0;
 #pragma unroll
     for (int first = 0; first < 8; first += kLanes) {
       const auto pair_of = [&](int lane) { return pair(first + lane); };
