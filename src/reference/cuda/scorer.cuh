@@ -103,8 +103,9 @@ class Scorer {
   /// work(strips, alongside) may still read its operand, and must call alongside(strip) for each strip.
   template <class Work>
   __device__ void advance(const Work& work) {
-    const int second = seen_from(first_ + kTile);
-    request(s_.streamed_facts[parity_], seen_from(second + kTile), end_);
+    // With a constant step spelled out, ptxas overlaps the last products with the barrier, which is worth 4%.
+    const int step = runs_programs(kVariant) ? seen_from(first_ + kTile) - first_ : kTile;
+    request(s_.streamed_facts[parity_], seen_from(first_ + (step + kTile)), end_);
     with_strips<kVariant>(width(), [&](auto strips) {
       work(strips, [&](int strip) {
         if constexpr (is_lean(kVariant)) {
@@ -113,7 +114,7 @@ class Scorer {
         }
       });
     });
-    first_ = second;
+    first_ += step;
     parity_ ^= 1;
     wait_for_copies();
     __syncthreads();  // All read the new leader and facts, and the next operand overwrites this one.
@@ -299,7 +300,7 @@ class Scorer {
     }
   }
 
-  /// The registers of a routine lie in local memory, so it runs for only as many pairs as the L1 cache holds.
+  /// The registers of a routine lie in local memory. More pairs at once would make the sums spill.
   __device__ void run_program(PerPair<Score>& scores, bool masks) const {
     constexpr bool kSlopes = weighs_by_ds(kTarget);
     constexpr int kLanes = kSlopes ? 2 : 4;
