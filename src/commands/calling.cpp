@@ -42,6 +42,7 @@ Attempt attempt(Runner& runner, const Pins& pins) {
   const SurveyCall judged = [&](Trial trial) {
     if (calls == kMostCalls) return Observation{.outcome = Outcome::skipped};
     trial.judged = true;
+    trial.poison = trial.poison.replaced_by(0);  // A few unwritten rows must not hide the others.
     last = {trial, runner.run(trial)};
     calls += last.observation.outcome == Outcome::skipped ? 0 : 1;
     return last.observation;

@@ -68,14 +68,14 @@ bool takes_other_v_dim(Runner& runner, Trial trial) {
 
 /// Whether it treats the mask as one of the other kind, or cannot work with it.
 bool mistakes_kind(Runner& runner, Trial trial, const Option& kind) {
-  trial = cut_down(trial, 32, runner.abilities());  // A larger bias holds a 0, which a boolean mask hides.
   kind.usual(trial.problem());
   trial.subject.recipe.mask = &kind == &kBooleanMask ? MaskPattern::random : MaskPattern::none;
   const Observation observation = runner.run(trial);
   if (!observation.finding) return observation.outcome != Outcome::called;
   const std::optional<Cause> cause = observation.finding->fit;
+  const auto is = [&](const char* name) { return cause && cause == parse_cause(name); };
   return observation.finding->code == Code::exception ||
-         (cause && cause == parse_cause(&kind == &kBooleanMask ? "mask-added" : "bias-ignored"));
+         (&kind == &kBooleanMask ? is("mask-added") : is("bias-ignored") || is("bias-as-mask"));
 }
 
 }  // namespace

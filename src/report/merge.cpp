@@ -44,7 +44,11 @@ void add(Coverage& sum, const Coverage& more) {
 int64_t first_case(const Finding& finding) { return finding.case_number.value_or(INT64_MAX); }
 
 void add(std::vector<Finding>& all, const Finding& more) {
-  const auto same = std::ranges::find(all, more.id(), &Finding::id);
+  // One cause may spoil one shard's case with NaN, and another's with a wrong mask.
+  const auto same = std::ranges::find_if(all, [&](const Finding& known) {
+    return known.id() == more.id() || (known.key.starts_with(kAnyTensor) && known.key == more.key &&
+                                       known.is_error() && more.is_error());
+  });
   if (same == all.end()) return all.push_back(more);
   const int64_t occurrences = same->occurrences + more.occurrences;
   const bool accepted = same->accepted && more.accepted;

@@ -183,7 +183,7 @@ def test_a_nan_under_an_unknown_name_is_a_warning_unless_it_has_a_results_shape(
 
 def test_what_cannot_be_judged_is_no_pass(with_gradients, save, report):
     report(3, "check", save(with_gradients | {"dropout_p": 0.1}), "--layout", "bhsd")
-    report(3, "check", save(with_gradients | {"attention_chunk": 8}))
+    report(3, "check", save(with_gradients | {"cache_leftpad": 8}))
     report(3, "check", save(with_gradients | {"dout": None}))
 
 

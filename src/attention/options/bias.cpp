@@ -29,6 +29,13 @@ bool adding_the_mask(Problem& p, Edit& edit) {
   return !p.alibi && !any_is_on(p, Option::Effect::bends);
 }
 
+bool hiding_by_zeros(Problem& p, Edit& edit) {
+  edit = [dtype = p.bias.value()](Program& program) {
+    program.score = select(equal(Term::input(Role::bias, dtype), 0), kHidden, Term::of(Op::score));
+  };
+  return is_additive(p) && !p.alibi && !any_is_on(p, Option::Effect::bends);
+}
+
 void learn(Problem& p, int64_t summed_axes) {
   if (p.ragged() || !p.can_have_gradients()) return;
   add_bias(p);
@@ -60,7 +67,9 @@ const Option kBias{
     .words = "a bias",
     .describe = [](const Problem& p) { return p.bias ? fmt::format("{} bias", name_of(*p.bias)) : ""; },
     .misreadings = {{"bias-ignored", "without the bias",
-                     [](Problem& p, Edit& edit) { return is_additive(p) && ignoring<kBias>(p, edit); }}},
+                     [](Problem& p, Edit& edit) { return is_additive(p) && ignoring<kBias>(p, edit); }},
+                    {"bias-as-mask", "in which the bias is taken for a boolean mask: 0 hides a key",
+                     hiding_by_zeros}},
 };
 
 const Option kBooleanMask{

@@ -57,6 +57,6 @@ def through_jax(call: Callable[..., Any], *tensors: Any) -> Any:
 
         @staticmethod
         def backward(_: Any, *gradients: Any) -> Any:
-            return tensors_of(pull(tree.unflatten(map(array, gradients)))[0].values())
+            return tensors_of(pull(jax.tree.unflatten(tree, map(array, gradients)))[0].values())
 
-    return tree.unflatten(Bridge.apply(*(tensors[i] for i in learned)))  # type: ignore[no-untyped-call]
+    return jax.tree.unflatten(tree, Bridge.apply(*(tensors[i] for i in learned)))  # type: ignore[no-untyped-call]

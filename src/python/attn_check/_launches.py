@@ -23,7 +23,7 @@ def launches_of(work: Callable[[], Any], device: str) -> tuple[Any, str]:
     if device == "cpu":
         names = [event.name for event in events if event.cpu_parent is None]
     else:
-        names = [event.name for event in events if event.device_type == torch.autograd.DeviceType.CUDA]
+        names = [event.name for event in events if event.device_type.name == "CUDA"]
     counts = collections.Counter(name.removeprefix("void ")[:_LONGEST_NAME] for name in names)
     words = [name + f" x{count}" * (count > 1) for name, count in counts.items()]
     more = [f"and {len(words) - _MOST_NAMED} more"] * (len(words) > _MOST_NAMED)

@@ -63,7 +63,8 @@ class Places:
 
     def _answer(self, address: int, size: int) -> None:
         with harmless("finding a call's place"):
-            callers, lines, frame = [], [], sys._getframe().f_back
+            lines: list[str] = []
+            callers, frame = [], sys._getframe().f_back
             while frame is not None:
                 code = frame.f_code
                 # The locals of other frames are not read: that would keep their tensors alive.

@@ -8,7 +8,7 @@ import os
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 from ._library import Inconclusive, InputError, ask
@@ -50,7 +50,7 @@ def read_fields(path: str, **kinds: type) -> dict[str, Any]:
 def _written(place: str, sources: dict[str, str]) -> Path:
     """A folder of the cache, named after its contents, so that workers share one build."""
     for name in sources:
-        path = PurePosixPath(name)
+        path = Path(name)
         if path.is_absolute() or ".." in path.parts or not path.name:
             raise InputError(f"{place}: the source path '{name}' leaves the solution's folder")
     digest = hashlib.sha256(json.dumps([sources, sys.modules["torch"].__version__]).encode()).hexdigest()

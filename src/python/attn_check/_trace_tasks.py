@@ -147,7 +147,7 @@ def _workloads_of(definition: Definition, path: Path) -> list[dict[str, Any]]:
 
 def describe(task: str, workloads: str) -> dict[str, Any]:
     definition = Definition(task)
-    only = {"axes": definition.axes(), "sizes": definition.sizes()}
+    only: dict[str, Any] = {"axes": definition.axes(), "sizes": definition.sizes()}
     only["workloads"] = _workloads_of(definition, Path(workloads)) if workloads else []
     return {"reference": task, "readings": [only]}
 
@@ -172,6 +172,7 @@ def _with_outputs(definition: Definition, function: Callable[..., Any]) -> Calla
 
 def solution(task: str, kernel: str, device: str) -> tuple[Callable[..., Any], list[str]]:
     definition = Definition(task)
+    function: Any
     if kernel == task:
         function, takes_outputs = (
             built(task, {"reference.py": definition.reference}, "reference.py::run"),

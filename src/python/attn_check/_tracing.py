@@ -29,7 +29,7 @@ class _Traced(torch.Tensor):
 
     @staticmethod
     def make(graph: Graph, dtype: torch.dtype, shape: Sequence[int] = ()) -> "_Traced":
-        traced: _Traced = torch.Tensor._make_wrapper_subclass(_Traced, tuple(shape), dtype=dtype)  # type: ignore[assignment]
+        traced: _Traced = torch.Tensor._make_wrapper_subclass(_Traced, tuple(shape), dtype=dtype)
         traced.graph = graph
         return traced
 

@@ -47,9 +47,9 @@ def _way_to_q(out: object, q: torch.Size, layout: str, is_swapped: bool) -> Rear
         and out.shape[:-1] == (q[0], q[2])
         and out.shape[-1] % max(q[1], 1) == 0
     ):
-        return lambda x: x.unflatten(2, (q[1], -1)).transpose(1, 2)
+        return lambda x: torch.unflatten(x, 2, (q[1], -1)).transpose(1, 2)
     if layout != "bhsd" and out.shape[:-1] == q[:-2] and out.shape[-1] % max(q[-2], 1) == 0:
-        return lambda x: x.unflatten(-1, (q[-2], -1))
+        return lambda x: torch.unflatten(x, -1, (q[-2], -1))
     return None
 
 
