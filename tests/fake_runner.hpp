@@ -47,11 +47,12 @@ class FakeRunner : public Runner {
   }
   void set_patience(Patience given) override { patience = given; }
   Abilities& abilities() override { return abilities_; }
-  bool on_gpu() const override { return false; }
+  bool on_gpu() const override { return has_gpu; }
   int64_t free_memory() const override { return 0; }
   double compile_seconds() const override { return 0; }
 
   std::vector<Trial> trials;
+  bool has_gpu = false;
   int restarts = 0;
   Patience patience = Patience::usual;
 

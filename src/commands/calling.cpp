@@ -42,7 +42,8 @@ Attempt attempt(Runner& runner, const Pins& pins) {
   const SurveyCall judged = [&](Trial trial) {
     if (calls == kMostCalls) return Observation{.outcome = Outcome::skipped};
     trial.judged = true;
-    trial.poison = trial.poison.replaced_by(0);  // A few unwritten rows must not hide the others.
+    // A few unwritten rows must not hide the others.
+    trial.poison[Area::own_memory] = trial.poison[Area::outputs] = 0;
     last = {trial, runner.run(trial)};
     calls += last.observation.outcome == Outcome::skipped ? 0 : 1;
     return last.observation;

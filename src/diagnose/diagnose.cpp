@@ -66,13 +66,15 @@ std::optional<Diagnosis> diagnose(Device& device, const Problem& problem, const 
   const bool had_work_left = refit.open();
   try_each(
       {try_rounded_operands, try_score_factor, try_scales, try_lost_keys, try_factors, try_finite_logits});
-  if (!refit.open()) refit.settle();
+  const bool has_work_left = refit.open();
+  if (!has_work_left) refit.settle();
   // A shortcut turns an error into a warning, so it is tried at any size.
   refit.lift_work_limit();
   if (!had_work_left) try_each({try_rounded_operands});
   try_each({try_truncation});
   refit.settle();
-  if (!refit.answer()) try_each({try_narrow_operands, try_wider_allowances});
+  if (!refit.answer() && has_work_left) try_each({try_narrow_operands});
+  if (!refit.answer()) try_each({try_wider_allowances});
 
   // Passes that round differently scale each row's gradients, all alike where the logits are alike.
   std::optional<Diagnosis> answer = refit.answer() ? refit.answer() : find_pattern(refit);

@@ -13,6 +13,7 @@ using Grid = std::optional<DType>;
 constexpr double kLargestInt8 = 127;
 /// Beyond this relative error, rounding is no longer the simplest account.
 constexpr double kLargestError = 0.5;
+constexpr double kLargestShare = 0.6;  ///< Of the squared error, which a rounded P may leave.
 constexpr double kProvingShare = 0.25;
 
 struct Scaling {
@@ -62,6 +63,13 @@ void quantise(Reading& r, Role role, Grid grid, const Scaling& scaling, double l
   });
 }
 
+/// Rounded operands reach every row. A wider allowance would also hide the fault of a few.
+bool errs_in_most_rows(const Comparison& out) {
+  constexpr float kBeyondRounding = 0.5;
+  return 2 * std::ranges::count_if(out.row_ratios, [](float ratio) { return ratio > kBeyondRounding; }) >
+         std::ranges::count_if(out.row_ratios, [](float ratio) { return ratio > 0; });
+}
+
 std::vector<Grid> all_grids() {
   std::vector<Grid> grids;
   std::ranges::copy_if(operand_dtypes(), std::back_inserter(grids), is_scaled);
@@ -73,15 +81,15 @@ std::vector<Grid> all_grids() {
 
 void try_narrow_operands(Refit& refit) {
   const Comparison& wrong = *refit.comparisons()[refit.focus().role()];
-  if (is_scaled(refit.problem().dtype) || is_gradient(refit.focus().role()) ||
-      has_few_weights(refit.problem()) || wrong.non_finite > 0 ||
-      wrong.error_squares > kLargestError * kLargestError * wrong.expected_squares)
+  if (is_scaled(refit.problem().dtype) || !refit.is_wrong(Role::out) || is_gradient(refit.focus().role()) ||
+      !errs_in_most_rows(*refit.comparisons()[Role::out]) || has_few_weights(refit.problem()) ||
+      wrong.non_finite > 0 || wrong.error_squares > kLargestError * kLargestError * wrong.expected_squares)
     return;
   PerRole<double> largest;
   for (const Role role : {Role::q, Role::k, Role::v})
     largest[role] = maxima_of(host_values(*refit.given().device, refit.given().tensors[role]), 1)[0];
 
-  double least = kShareOfOtherRoundings;
+  double least = kLargestShare;
   std::optional<std::pair<Diagnosis, Reading>> best;
   for (const Grid grid : all_grids()) {
     for (const Scaling& scaling : std::span(kScalings).subspan(grid ? 0 : 1)) {

@@ -141,6 +141,7 @@ Casebook::Entry* Casebook::attribute(Failure& sighting) {
   for (Entry& entry : entries_) {
     if (follows_from_forward(entry.failure, sighting)) return &entry;
   }
+  if (Entry* known = stale_read_behind(sighting)) return known;
   // Elements that are never written hold old values, which look like any other fault until they are poisoned.
   const auto is_unwritten = [](const Entry& entry) {
     return entry.failure.symptom().code == Code::unwritten_output;
@@ -155,6 +156,19 @@ Casebook::Entry* Casebook::attribute(Failure& sighting) {
   if (!observation.finding || observation.finding->code != Code::unwritten_output) return nullptr;
   sighting = {.trial = poisoned, .observation = observation};
   return attribute(sighting);
+}
+
+/// What other kernels leave in shared memory changes from run to run. A true race would show among zeros too.
+Casebook::Entry* Casebook::stale_read_behind(const Failure& race) {
+  const auto known = std::ranges::find(entries_, Trait::poisoned_shared_memory,
+                                       [](const Entry& entry) { return entry.failure.blamed(); });
+  if (race.symptom().code != Code::race || known == entries_.end()) return nullptr;
+  Trial poisoned = with_all_poison(race.trial, lab_.runner());
+  poisoned.reruns = {};
+  Trial zeroed = race.trial;
+  zeroed.poison[Area::shared_memory] = 0;
+  zeroed.reruns.disturbed = false;
+  return lab_.examine_changed(poisoned).failed() && lab_.examine_changed(zeroed).passed() ? &*known : nullptr;
 }
 
 /// A failure is a known one if it has that one's cause, or if it goes away with that one's trigger.

@@ -31,7 +31,8 @@ bool needs_history(Lab& lab, Failure& failure, std::vector<Trial> history) {
   constexpr size_t kLongestRun = 64;
   for (Trial& call : history)
     call = {.subject = call.subject, .natural_order = call.natural_order, .placements = call.placements};
-  std::erase_if(history, [](const Trial& call) { return bytes_of(call) > 1 << 30; });
+  const int64_t most_bytes = std::max(bytes_of(failure.trial), int64_t{1} << 30);
+  std::erase_if(history, [&](const Trial& call) { return bytes_of(call) > most_bytes; });
   // Caches are keyed on shapes, so calls with the same keys come first, and the latest of those.
   std::vector<Trial> suspects(history.rbegin(), history.rend());
   const Problem& problem = failure.trial.problem();

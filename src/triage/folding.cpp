@@ -121,6 +121,16 @@ constexpr Rule kRules[] = {
       return found.failure.blamed() == Trait::far_offset && known.failure.blamed() == Trait::far_offset &&
              found.symptom.pass == known.symptom.pass && !known.finding.loud && shares_culprits(found, known);
     },
+    // An option that misplaces its diagonal fits the other alignment where nothing else follows the diagonal.
+    [](const Side& found, const Side& known) {
+      return found.symptom.cause == Cause::other_alignment && known.symptom.cause &&
+             look_alike(found.symptom, known.symptom) &&
+             std::ranges::any_of(kOptions, [&](const Option* option) {
+               return option->follows_diagonal && option != &kCausal &&
+                      found.failure.is_needed(trait_of(*option)) &&
+                      known.failure.is_needed(trait_of(*option));
+             });
+    },
     // A mask that is read inverted hides whole rows too.
     [](const Side& found, const Side& known) {
       return known.symptom.cause == Cause::inverted_mask && found.is_of_values() &&

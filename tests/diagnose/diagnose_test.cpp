@@ -312,6 +312,21 @@ TEST_P(Diagnose, GivesNoCauseForARightResult) {
   }
 }
 
+TEST_P(Diagnose, NamesOperandsIn8BitsOnlyWhereAllRowsShowThem) {
+  Sample exact(sized(70, 70, fp32));
+  Sample narrow(exact.problem);
+  for (const Role role : {Role::q, Role::k})
+    narrow.change(role, [](const Dims&, double x) { return round_to(DType::e4m3, x); });
+  narrow.run();
+  exact.run();
+  exact.inputs[Role::lse] = {};
+  exact.change(Role::out,
+               [&](const Dims& at, double x) { return at[kRow] == 9 ? narrow.inputs[Role::out].at(at) : x; });
+  expect(exact, "none");
+  exact.inputs[Role::out] = narrow.inputs[Role::out];
+  expect(exact, "inputs-in-8-bits", "Q and K are rounded to fp8");
+}
+
 TEST_P(Diagnose, GivesNoCauseForRoundingErrorsThatAddUp) {
   Sample sample(sized(200, 600, [](Problem& p) { p.backward = true; }));
   for (const Role role : {Role::q, Role::k, Role::v, Role::dout}) {

@@ -272,6 +272,22 @@ TEST(Triage, AFailureThatDoesNotRepeatIsNoRace) {
   }
 }
 
+TEST(Triage, WhatIsLeftInSharedMemoryIsNoRace) {
+  for (const bool also_among_zeros : {false, true}) {
+    FakeRunner runner([&](const Trial& t) {
+      const int byte = t.poison[Area::shared_memory];
+      const bool is_raced = t.reruns.count == 99 && (also_among_zeros || byte == Poison::kLeftAlone);
+      return is_raced ? failing(Code::race) : (byte > 0 ? wrong(1) : passing());
+    });
+    runner.has_gpu = true;
+    const std::vector<Finding> findings =
+        findings_of(runner, {usual([](Trial& t) { t.poison[Area::shared_memory] = kNanPoison; }),
+                             usual([](Trial& t) { t.reruns.count = 99; })});
+    ASSERT_EQ(findings.size(), 1U);
+    EXPECT_EQ(findings[0].code, also_among_zeros ? Code::race : Code::stale_read);
+  }
+}
+
 TEST(Triage, AnExceptionInADtypeThatNeverWorksIsARefusal) {
   const auto only_fp32 = [](const Trial& t) {
     return t.problem().dtype == DType::f32 ? passing() : failing(Code::exception);

@@ -104,6 +104,15 @@ def run_statements(failure: str, statements: Sequence[str], scope: dict[str, Any
         raise InputError(f"{failure}:\n{user_traceback(error)}") from None
 
 
+def own_import(module: str, name: str) -> list[str]:
+    """A script may run in an interpreter that this package is not installed in."""
+    return [
+        "import sys",
+        f"sys.path.append({str(FOLDER.parent)!r})",
+        f"from attn_check.{module} import {name}",
+    ]
+
+
 def _importing(place: str) -> list[str]:
     by_name = place.startswith("py:")
     statements = _import_by_name(Path.cwd(), place[3:]) if by_name else _import_file(Path(place))
@@ -139,7 +148,7 @@ def load_target(kernel: str, constants: dict[str, str], device: str) -> Target:
     found = scope["function"]
     if by_name and has_adapter(place, name):
         adapting = f"function = with_adapter({place!r}, {name!r}, function)"
-        run(f"cannot use {name}", "from attn_check._libraries import with_adapter", adapting)
+        run(f"cannot use {name}", *own_import("_libraries", "with_adapter"), adapting)
     elif is_autograd_function(found):
         run(f"cannot use {name}", "function = function.apply")
     elif isinstance(found, type):

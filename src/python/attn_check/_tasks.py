@@ -11,7 +11,7 @@ import torch
 from . import _kernel_bench, _trace_tasks
 from ._adapter import Declaration
 from ._library import InputError
-from ._target import Target, run_statements
+from ._target import Target, own_import, run_statements
 
 
 def _format_of(task: str) -> Any:
@@ -48,7 +48,7 @@ def solution_of(task: str, kernel: str, device: str) -> Callable[..., Any]:
 def target_of(task: str, kernel: str, device: str) -> Target:
     place = kernel if kernel.startswith("py:") else str(Path(kernel).absolute())
     setup = [
-        "from attn_check._tasks import solution_of",
+        *own_import("_tasks", "solution_of"),
         f"function = solution_of({str(Path(task).absolute())!r}, {place!r}, {device!r})",
     ]
     scope: dict[str, Any] = {}
