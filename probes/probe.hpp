@@ -9,7 +9,8 @@ namespace attn {
 struct Scope {
   Abilities abilities;  ///< In an audit, narrowed to what the kernel was seen to take.
   int64_t least_head_dim = 0;
-  int64_t longest_q = 0;  ///< If not 0, the kernel takes only short queries.
+  int64_t longest_q = 0;     ///< If not 0, the kernel takes only short queries.
+  bool keeps_heads = false;  ///< Their number is pinned.
   bool gpu = false;
   int64_t free_memory = 0;
   bool requested = false;    ///< The user named this probe.

@@ -76,11 +76,15 @@ class Sizes {
     Trial trial = base_;
     Problem& p = trial.problem();
     p.batch = shape.batch;
-    p.heads = shape.heads;
-    p.kv_heads = abilities_.has(ATTN_GROUPED_HEADS) ? shape.kv_heads : shape.heads;
+    if (!scope_.keeps_heads) {
+      p.heads = shape.heads;
+      p.kv_heads = abilities_.has(ATTN_GROUPED_HEADS) ? shape.kv_heads : shape.heads;
+    }
     p.kv_len = length_from(uneven() ? shape.kv_len : std::min(shape.q_len, shape.kv_len), abilities_);
     p.q_len = uneven() ? (shape.q_len == 1 ? 1 : length_from(shape.q_len, abilities_)) : p.kv_len;
     if (scope_.longest_q > 0) p.q_len = std::min(p.q_len, scope_.longest_q);
+    const int64_t most_scores = int64_t{1} << (scope_.gpu ? 30 : 25);
+    if (p.heads > shape.heads && p.batch * p.heads * p.q_len * p.kv_len > most_scores) return;
     p.causal = p.causal || (options.causal && abilities_.has(ATTN_CAUSAL));
     if (options.window >= 0) {
       p.window_left = options.window;

@@ -118,10 +118,10 @@ template <Op kOp, int kLanes, bool kSlopes>
 ATTN_FOLDED void run_step(const Step& step, const Surroundings& around,
                           Registers<kLanes, kSlopes>& registers) {
   const auto operand = [&](int i, int lane, bool with_error) {
-    const int at = step.operands[i];
+    const int at = step.operands[i];  // NOLINT(bugprone-signed-char-misuse): it is a number.
     return at < 0 ? Estimate{step.constants[i]} : registers.get(at, lane, with_error && step.is_inexact(i));
   };
-  const int result = step.result;
+  const int result = step.result;  // NOLINT(bugprone-signed-char-misuse)
   if (!step.is_inexact(Step::kResult)) {
     double values[kLanes];
     ATTN_EACH_LANE

@@ -108,7 +108,7 @@ void try_narrow_operands(Refit& refit) {
         best = {{Cause::inputs_in_8_bits,
                  fmt::format("it computes in 8 bits: {} are rounded to {}{}", operands.words,
                              grid ? name_of(*grid) : "int8", scaling.words)},
-                std::move(reading)};
+                reading};
       }
     }
   }

@@ -191,6 +191,7 @@ Scope scope_for(const Space& space, const Probe& probe, const ProbeChoice& choic
   return {.abilities = space.abilities,
           .least_head_dim = least != kUsual.end() && !space.compiles ? *least : space.plain.head_dim,
           .longest_q = space.longest_q,
+          .keeps_heads = !space.pins.heads.empty(),
           .gpu = space.gpu,
           .free_memory = space.free_memory,
           .requested = choice.is_requested(probe.name),

@@ -29,8 +29,6 @@ constexpr std::pair<Trait, Trait> kImplied[] = {
     {Trait::inference_mode, Trait::no_grad},
     {Trait::wide_bias, trait_of(kBias)},
     {Trait::masked_positions, trait_of(kBias)},
-    {trait_of(kBiasGradient), trait_of(kBias)},
-    {trait_of(kSinkGradient), trait_of(kSinks)},
     {Trait::masked_rows, Trait::masked_positions},
     {Trait::negative_scale, trait_of(kScale)},
     {Trait::zero_scale, trait_of(kScale)},
@@ -49,9 +47,22 @@ constexpr std::pair<Dimension, Trait> kRefined[] = {
     {Dimension::window, Trait::wide_window},     {Dimension::window, trait_of(kWindow)},
 };
 
+/// Whether one is the option for the gradient of the other's tensor.
+bool differentiates(Trait gradient, Trait input) {
+  const auto tensor_of = [](Trait trait) -> std::optional<Role> {
+    for (const Option* option : kOptions) {
+      if (option->tensor && trait_of(*option) == trait) return option->tensor;
+    }
+    return std::nullopt;
+  };
+  const std::optional<Role> result = tensor_of(gradient);
+  return result && is_parameter_gradient(*result) && rule_of(*result).gradient_of == tensor_of(input);
+}
+
 bool goes_without_saying(Trait trait, const Trigger& trigger) {
   const auto implies = [&](const Need& other) {
-    return std::ranges::count(kImplied, std::pair(other.trait, trait)) > 0;
+    return std::ranges::count(kImplied, std::pair(other.trait, trait)) > 0 ||
+           differentiates(other.trait, trait);
   };
   const auto refines = [&](const Bound& bound) {
     return std::ranges::count(kRefined, std::pair(bound.dimension, trait)) > 0;

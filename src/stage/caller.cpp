@@ -353,7 +353,10 @@ AttnStatus Caller::deliver(int32_t output, const AttnTensor* tensor) {
   if (tensor->dtype < 0 || tensor->dtype >= std::ssize(all_formats()) || !is_floating(from.dtype))
     return reject("holds no floats", "dtype");
   const auto is_absurd = [](int64_t stride) { return stride < 0 || stride > int64_t{1} << 40; };
-  const bool in_place = from.data == to.data && from.stride == to.stride && from.dtype == to.dtype;
+  const bool in_place =
+      from.data == to.data && from.dtype == to.dtype && std::ranges::all_of(kHeadMajor, [&](int axis) {
+        return from.size[axis] <= 1 || from.stride[axis] == to.stride[axis];
+      });
   if (from.count() > 0 && !in_place &&
       (std::ranges::any_of(from.stride, is_absurd) || !device_.is_mapped(from.data, from.span_bytes()))) {
     return reject("points at memory that is not mapped", "unmapped");

@@ -121,7 +121,7 @@ bool confirm(Lab& lab, Failure& failure, std::vector<Trial> history, const Failu
     Failure wiped = failure;
     if (int& byte = wiped.trial.poison[Area::shared_memory]; byte != Poison::kLeftAlone) byte = 0;
     if (!may_vary || !shows_race(runner, wiped, 8, 1)) return true;
-    failure = wiped;
+    failure = std::move(wiped);
     return false;
   }
   if (flaky != nullptr) {

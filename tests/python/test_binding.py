@@ -181,3 +181,18 @@ def test_map_names_a_parameter_and_a_failure_offers_an_adapter():
         attn_check.check(**flags)
     with pytest.raises(InputError, match="no parameter 'heat'"):
         attn_check.check(map={"scale": "heat"}, **flags)
+
+
+def test_packed_results_may_be_filled_or_made():
+    source = """
+    @torch.no_grad()
+    def f(q, k, v, cu_seqlens_q, cu_seqlens_k, return_lse, out=None, lse=None):
+        lse = torch.empty(q.shape[:2]) if lse is None else lse
+        for i in range(len(cu_seqlens_q) - 1):
+            rows, keys = slice(*cu_seqlens_q[i : i + 2]), slice(*cu_seqlens_k[i : i + 2])
+            out[rows] = t(one(t(q[rows]), t(k[keys]), t(v[keys])))
+            lse[rows] = one.lse.T
+        return (out, lse) if return_lse else out
+    """
+    report = attn_check.check(kernel=with_one(source), device="cpu", probe="far", shape=(2, 3, 9, 16))
+    assert report.passed and "lse" in str(report.coverage["tensors"]), str(report)

@@ -80,7 +80,7 @@ def run(q, k_cache, v_cache, qo_indptr, kv_indptr, kv_indices, kv_last_page_len,
     out, lse = torch.empty_like(q), q.new_empty(q.shape[:2], dtype=torch.float32)
     for i in range(len(qo_indptr) - 1):
         rows, pages = slice(*qo_indptr[i : i + 2]), kv_indices[slice(*kv_indptr[i : i + 2])].long()
-        keys = 4 * len(pages) - 4 + int(kv_last_page_len[i])
+        keys = max(4 * len(pages) - 4 + int(kv_last_page_len[i]), 0)
         k, v = (x[pages].flatten(0, 1)[:keys].float().repeat_interleave(3, 1) for x in (k_cache, v_cache))
         s = torch.einsum("qhd,khd->hqk", q[rows].float(), k) * sm_scale
         s = s.masked_fill(torch.ones_like(s).triu(1 + keys - s.shape[1]) > 0, -math.inf)
@@ -144,7 +144,11 @@ def solution(fault="", **more):
 @pytest.mark.parametrize(("fault", "exit_code"), [("", 0), ("% 4096", 1)])
 def test_a_definition_is_run_on_its_workloads(report_of, fault, exit_code):
     files = ["--task", definition(), "--workloads", workloads(), "--kernel", solution(fault)]
-    report = report_of("audit", *files, *QUICK, "--cases", 8)
+    flags = (
+        [*QUICK, "--cases", 8] if fault else ["--device", "cpu", "--skip", "calls,history", "--cases", 120]
+    )
+    report = report_of("audit", *files, *flags)
+    assert fault or (not report["coverage"]["unanswered"] and report["coverage"]["largest"]["kv_len"] > 32768)
     assert report["exit"] == exit_code and len(report["codes"]) == exit_code, report
     assert report["coverage"]["counts"]["workloads"] == 2
     assert "lse" in str(report["coverage"]["tensors"])

@@ -174,8 +174,8 @@ double example_term(int64_t head, int64_t row, int64_t key) {
 }
 
 void add_score_function(Problem& problem) {
-  std::vector<double> terms;
-  for (int64_t i = 0; i < 18; ++i) terms.push_back(example_term(i / 9, i % 9, 4));
+  std::vector<double> terms(18);
+  for (int64_t i = 0; i < 18; ++i) terms[i] = example_term(i / 9, i % 9, 4);
   const Term score = Term::of(Op::score);
   const Term parity = Term::of(Op::head) % 2;
   const Term distance = clamp(Term::of(Op::row) - Term::of(Op::key), -4, 4);

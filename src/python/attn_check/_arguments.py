@@ -22,7 +22,7 @@ _NAMES = {
     "lse": [],
 }
 _TABLES = ("cu_seqlens", "cu_seqlens_q", "cu_seqlens_k", "seqused_k", "block_table")
-_KNOWN_OF_A_MODULE = {"training", "num_key_value_groups", "is_causal", "scaling", "head_dim"}
+_KNOWN_OF_A_MODULE = {"training", "num_key_value_groups", "is_causal", "scaling", "head_dim", "layer_idx"}
 _NOT_READ = (*OPERANDS, *DERIVED, "num_heads", "module")
 
 

@@ -129,9 +129,8 @@ def _from_signature(
     target: Target, parameters: list[Parameter], constants: dict[str, str], declared: Declaration
 ) -> list[Argument]:
     meanings = _meanings(target, parameters, declared.names)
-    makes_results = {"return_lse", "out"} <= {
-        meanings[p.name] for p in parameters if p.default is not p.empty
-    }
+    optional = {meanings[p.name] for p in parameters if p.default is not p.empty}
+    makes_results = "return_lse" in meanings.values() and "out" in optional
     arguments, missing, by_position = [], [], True
     for parameter in parameters:
         name, default, meaning = parameter.name, parameter.default, meanings[parameter.name]

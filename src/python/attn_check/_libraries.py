@@ -50,22 +50,22 @@ _DECLARATIONS = {
 _ADAPTERS: dict[tuple[str, str], tuple[Callable[..., Any], str, Declaration]] = {
     ("sglang", "extend_attention_fwd"): (
         adapters.sglang_extend,
-        "out packed_queries kv_indptr kv_indices causal softcap sinks",
+        adapters.SGLANG_EXTEND_TAKES,
         replace(_SGLANG, names={}),
     ),
     ("flashinfer", "BatchDecodeWithPagedKVCacheWrapper"): (
         adapters.flashinfer_paged,
-        "paged window_left softcap",
+        adapters.FLASHINFER_TAKES,
         replace(_FLASHINFER, axes="bhd,bshd"),
     ),
     ("flashinfer", "BatchPrefillWithPagedKVCacheWrapper"): (
         adapters.flashinfer_paged,
-        "paged packed_queries causal window_left softcap",
+        adapters.FLASHINFER_TAKES + " packed_queries causal",
         replace(_FLASHINFER, axes="thd"),
     ),
     ("xformers", "memory_efficient_attention"): (
         adapters.xformers,
-        "causal bias dropout",
+        adapters.XFORMERS_TAKES,
         Declaration("bshd", "unit-stride same-heads", conventions="TOP_LEFT"),
     ),
 }

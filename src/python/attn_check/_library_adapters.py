@@ -7,6 +7,9 @@ from typing import Any
 from ._adapter import Call
 from ._parameters import parameters_of
 
+FLASHINFER_TAKES = "paged window_left softcap"
+SGLANG_EXTEND_TAKES = "out packed_queries kv_indptr kv_indices causal softcap sinks"
+XFORMERS_TAKES = "causal bias dropout"
 _FLASHINFER_WORKSPACE = 128 << 20
 
 
