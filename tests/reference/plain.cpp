@@ -175,8 +175,8 @@ class Plain {
       if (p.alibi) {
         const double term = -alibi * static_cast<double>(std::abs(i + d - j));
         pair.g += static_cast<float>(term) == term ? 0 : 2 * kW * std::abs(term);
-        pair.add(term);
         pair.g += 4 * kW * std::abs(alibi) * static_cast<double>(std::max(p.q_len, p.kv_len));
+        pair.add(term);
       }
       pair.g += m_.score * std::abs(pair.score);
       pairs.push_back(pair);
