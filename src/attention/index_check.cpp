@@ -59,7 +59,7 @@ class Search {
   }
 
   static bool halve(const Block& block, std::vector<Block>& blocks) {
-    const auto longest = std::ranges::max({&Block::heads, &Block::rows, &Block::keys}, {},
+    const auto longest = std::ranges::max(std::array{&Block::heads, &Block::rows, &Block::keys}, {},
                                           [&](Range Block::* axis) { return (block.*axis).size(); });
     const Range range = block.*longest;
     if (range.size() == 1) return false;
