@@ -19,9 +19,10 @@ constexpr int64_t kMostValues = 1 << 22;
 /// The rest are for what a program puts around a function.
 constexpr int kOwnRegisters = kRegisters - 6;
 
-/// JSON has no infinities.
+/// JSON has no infinities, and its integers no -0.
 json json_of(double number) {
   if (std::isinf(number)) return number < 0 ? "-inf" : "inf";
+  if (number == 0 && std::signbit(number)) return number;
   return std::abs(number) < 0x1p53 && number == std::trunc(number) ? json(static_cast<int64_t>(number))
                                                                    : json(number);
 }

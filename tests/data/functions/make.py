@@ -7,6 +7,7 @@ from attn_check._tracing import trace
 import torch
 
 IDS, TABLE = torch.arange(40).view(2, 20) // 6, torch.linspace(-1, 1, 58).view(2, 29).half()
+TABLE[0, 0] = -0.0
 FUNCTIONS = {
     "documents": ("mask_mod", lambda b, h, q, k: (IDS[b, q] == IDS[b, k]) & (k <= q)),
     "dilated": ("mask_mod", lambda b, h, q, k: ((q - k) % (h + 2) == 0) | ((q - k).abs() // 3 < 2)),
