@@ -91,6 +91,11 @@ def _lengths(offsets: list[int]) -> list[int]:
     return [end - begin for begin, end in itertools.pairwise(offsets)]
 
 
+def _require_room(entries: int, path: Path) -> None:
+    if entries > _MOST_TABLE_ENTRIES:
+        raise InputError(f"{path}: its tables pass the limit of {_MOST_TABLE_ENTRIES} entries")
+
+
 def _problem_of(definition: Definition, workload: dict[str, Any], path: Path) -> dict[str, Any]:
     """A table that the workload leaves to chance shares its total evenly."""
     names, problem = definition.names, definition.sizes()
@@ -99,8 +104,7 @@ def _problem_of(definition: Definition, workload: dict[str, Any], path: Path) ->
     tables = {
         x: _stored(entries[x], path) for x in _TABLES if entries.get(x, {}).get("type") == "safetensors"
     }
-    if sum(shapes[x][0] for x in _TABLES if x in names) > _MOST_TABLE_ENTRIES:
-        raise InputError(f"{path}: its tables pass the limit of {_MOST_TABLE_ENTRIES} entries")
+    _require_room(sum(shapes[x][0] for x in _TABLES if x in names), path)
 
     def offsets(meaning: str, total: int) -> list[int]:
         parts = shapes[meaning][0] - 1
@@ -119,11 +123,11 @@ def _problem_of(definition: Definition, workload: dict[str, Any], path: Path) ->
     starts, size = offsets("kv_indptr", shapes["kv_indices"][0]), problem["page_size"]
     pages = tables.get("kv_indices") or [i % shapes["k"][0] for i in range(starts[-1])]
     counts = _lengths(starts)
-    if len(counts) * max(counts) > _MOST_TABLE_ENTRIES:
-        raise InputError(f"{path}: its tables pass the limit of {_MOST_TABLE_ENTRIES} entries")
+    width = max(counts)
+    _require_room(len(counts) * width, path)
     last = tables.get("last_page_len") or [size] * len(counts)
     used = [max((count - 1) * size + last[i], 0) * (count > 0) for i, count in enumerate(counts)]
-    rows = (pages[begin:end] + [0] * (max(counts) - end + begin) for begin, end in itertools.pairwise(starts))
+    rows = (pages[begin:end] + [0] * (width - end + begin) for begin, end in itertools.pairwise(starts))
     problem |= {"block_table": list(itertools.chain(*rows)), "pages": shapes["k"][0]}
     return problem | {"batch": len(counts), "seqused_k": used, "kv_len": max(used)}
 
@@ -137,8 +141,8 @@ def _workloads_of(definition: Definition, path: Path) -> list[dict[str, Any]]:
             if not line.strip() or (record := json.loads(line))["definition"] != definition.name:
                 continue
             problem = _problem_of(definition, record["workload"], path)
-        if (entries := entries + len(problem.get("block_table", ()))) > _MOST_TABLE_ENTRIES:
-            raise InputError(f"{path}: its tables pass the limit of {_MOST_TABLE_ENTRIES} entries")
+        entries += len(problem.get("block_table", ()))
+        _require_room(entries, path)
         trials.append({"subject": {"problem": problem, "recipe": {"seed": number}}})
     if not trials:
         raise InputError(f"{path} holds no workload of {definition.name}")
