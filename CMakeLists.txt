@@ -14,8 +14,8 @@ find_package(spdlog REQUIRED)
 find_package(nlohmann_json REQUIRED)
 
 # The layers, lowest first. Each may include only those before it.
-foreach(layer src/core src/plugin src/attention src/trial src/device src/io src/reference src/diagnose
-              src/stage src/repro src/judge src/runner src/sanitizer probes src/explore src/report src/triage
+foreach(layer src/core src/plugin src/attention src/trial src/device src/io src/reference src/screen
+              src/diagnose src/stage src/repro src/judge src/runner src/sanitizer probes src/explore src/report src/triage
               src/commands src/capture cli kernels src/torch src/python)
   add_subdirectory(${layer})
 endforeach()

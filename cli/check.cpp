@@ -49,18 +49,19 @@ void check_calls(const CheckFlags& flags, std::vector<SavedCall>& calls, Session
   report.environment.emplace("device", device->description());
   Filing filing = flags.kernel.filing({});
   filing.request.environment = report.environment;
+  const StoredOptions options{.exact = flags.kernel.options.exact, .others = calls};
   for (int64_t number = 0; number < std::ssize(calls); ++number) {
     Report part{.strict = report.strict};
     Source source = flags.source;
     source.call = number;
     if (session == nullptr) {
-      check_stored(*device, calls[number], calls, filing, part);
+      check_stored(*device, calls[number], options, filing, part);
     } else {
       Session own{session->supervisor,    part,
                   session->filing,        session->no_refusals,
                   session->progress,      &flags.output.accepted,
                   session->only_shortcuts};
-      check_saved(*device, calls[number], calls, source, own, flags.probes);
+      check_saved(*device, calls[number], options, source, own, flags.probes);
     }
     add_call(report, std::move(part), calls[number], number);
   }

@@ -109,6 +109,7 @@ void KernelFlags::declare(Arguments& arguments, bool splits) {
         "--shard", "I/N", [this](Text text) { shard = parse_shard(text); },
         "Run every Nth case, from the Ith; `merge` joins the reports");
   }
+  arguments.flag("--exact", options.exact, "Judge every element in fp64, with no screen before it");
   arguments.switch_on("--no-refusals", no_refusals, "Fail if the kernel refuses an ordinary case");
 
   arguments.group("Case files");
@@ -189,12 +190,14 @@ void KernelFlags::run(std::optional<Layout> layout, const Pins* pins, Report& re
     placed.device = names[index];
     if (layout) placed.layout = name_of(*layout);
     placed.scaled |= pins != nullptr && std::ranges::any_of(pins->dtypes, is_scaled);
+    const Stopwatch clock;
     Supervisor supervisor(placed, python, timeout);
     Progress progress(report.command);
     const auto show = [&](double fraction, Text text) {
       if (index == 0) progress.update(fraction, text);
     };
     Session session{supervisor, part, filing(layout), no_refusals, show};
+    session.clock = clock;
     if (task) session.only_shortcuts = task->shortcuts;
     if (pins != nullptr && !task) find_way_of_calling(session, *pins);
     describe_kernel(session);
@@ -232,8 +235,8 @@ void declare_probes(Arguments& arguments, ProbeChoice& choice) {
 }
 
 std::string shaping_flags(const Words& typed) {
-  constexpr std::array kLeftOut{"--device", "--shard", "--seed",     "--out",    "--json",
-                                "--junit",  "--html",  "--baseline", "--python", "--for-sanitizer"};
+  constexpr std::array kLeftOut{"--device", "--shard",    "--seed",   "--out",  "--json",         "--junit",
+                                "--html",   "--baseline", "--python", "--jobs", "--for-sanitizer"};
   Words kept;
   for (size_t i = 2; i < typed.size(); ++i) {
     const std::string flag = typed[i].substr(0, typed[i].find('='));

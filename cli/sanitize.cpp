@@ -23,10 +23,10 @@ using sanitizer::Session;
 using Words = std::vector<std::string>;
 
 /// The flags of `audit` that say how to call a kernel, and on what, beside the options.
-constexpr std::array kAuditOptions{"--cases",  "--seed",     "--device",   "--out",   "--shape",
-                                   "--kv-len", "--kv-heads", "--head-dim", "--v-dim", "--dtype",
-                                   "--layout", "--requires", "--call",     "--arg",   "--python",
-                                   "--axes",   "--map",      "--framework"};
+constexpr std::array kAuditOptions{"--cases",  "--seed",     "--device",    "--out",   "--shape",
+                                   "--kv-len", "--kv-heads", "--head-dim",  "--v-dim", "--dtype",
+                                   "--layout", "--requires", "--call",      "--arg",   "--python",
+                                   "--axes",   "--map",      "--framework", "--heads", "--page-size"};
 
 struct SanitizeFlags {
   Words program;

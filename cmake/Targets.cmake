@@ -18,6 +18,12 @@ function(attn_layer name)
   target_link_libraries(attn_${name} PUBLIC ${ARG_USES} PRIVATE ${ARG_PRIVATE})
 endfunction()
 
+# wgmma exists on sm_90a alone, whatever the rest is built for.
+function(attn_build_for_hopper target)
+  set_target_properties(${target} PROPERTIES CUDA_ARCHITECTURES OFF)
+  target_compile_options(${target} PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-gencode=arch=compute_90a,code=sm_90a>)
+endfunction()
+
 # attn_test(NAME SOURCES ... USES ...) makes the GoogleTest program build/tests/NAME_test.
 function(attn_test name)
   cmake_parse_arguments(ARG "" "" "SOURCES;USES" ${ARGN})

@@ -20,7 +20,5 @@ if(ATTN_HAS_CUDA)
 
   attn_kernel(hopper hopper/forward.cu hopper/plugin.cpp)
   target_link_libraries(kernel_hopper PRIVATE CUDA::cudart_static)
-  # wgmma exists on sm_90a alone, whatever the rest is built for.
-  set_target_properties(kernel_hopper PROPERTIES CUDA_ARCHITECTURES OFF)
-  target_compile_options(kernel_hopper PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-gencode=arch=compute_90a,code=sm_90a>)
+  attn_build_for_hopper(kernel_hopper)
 endif()

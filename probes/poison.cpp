@@ -10,6 +10,7 @@ namespace {
 std::vector<Trial> derive(const Trial& base, const Scope& scope, Random& /*random*/) {
   Trial poisoned = base;
   poisoned.poison.bytes.fill(kNanPoison);
+  poisoned.alone = scope.gpu;  // Another context's turn wipes shared memory.
   if (!scope.gpu) poisoned.poison[Area::shared_memory] = Poison::kLeftAlone;
   if (!base.problem().ragged()) poisoned.poison[Area::slots] = Poison::kLeftAlone;
   Variations variations(poisoned);

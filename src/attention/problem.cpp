@@ -77,6 +77,12 @@ Sequence Problem::sequence(int64_t index) const {
   return s;
 }
 
+std::vector<Sequence> Problem::sequences() const {
+  std::vector<Sequence> all(batch);
+  for (int64_t i = 0; i < batch; ++i) all[i] = sequence(i);
+  return all;
+}
+
 bool Problem::alignment_matters() const {
   if (diagonal || !any_is_on(*this, &Option::follows_diagonal)) return false;
   if (!ragged()) return q_len != kv_len;

@@ -93,6 +93,7 @@ struct Problem {
   bool ragged() const { return varlen() || !seqused_k.empty(); }
   int64_t pages_per_sequence() const;
   Sequence sequence(int64_t index) const;
+  std::vector<Sequence> sequences() const;
   /// Whether the two alignments give different results.
   bool alignment_matters() const;
 

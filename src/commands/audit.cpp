@@ -4,10 +4,9 @@
 
 #include <algorithm>
 
-#include "core/stopwatch.hpp"
 #include "core/text.hpp"
+#include "explore/cases.hpp"
 #include "explore/conventions.hpp"
-#include "explore/generate.hpp"
 #include "explore/questions.hpp"
 #include "explore/survey.hpp"
 
@@ -15,22 +14,22 @@ namespace attn {
 namespace {
 
 constexpr double kDefaultBudget = 60;
+constexpr double kSecondsToShrink = 3;
+constexpr double kSecondsForScripts = 8;
 constexpr int64_t kMostHangs = 3;
+/// So many cases for each helper are given out ahead, so that a slow one, or triage, leaves no helper idle.
+constexpr int64_t kCasesAhead = 32;
 
-/// One round of random cases. Each probe comes as often as its share, evenly spread.
-std::vector<const Probe*> make_schedule(const Space& space, const ProbeChoice& choice) {
-  const uint64_t features = space.abilities.features | space.abilities.built_in | features_of(space.plain);
-  std::vector<std::pair<double, const Probe*>> slots;
-  for (const Probe& probe : all_probes()) {
-    if (!choice.includes(probe.name) || (probe.wants & ~features) != 0) continue;
-    for (int i = 0; i < probe.share; ++i) slots.emplace_back(static_cast<double>(i) / probe.share, &probe);
-  }
-  std::ranges::stable_sort(slots, {}, &std::pair<double, const Probe*>::first);
-  std::vector<const Probe*> schedule;
-  schedule.reserve(slots.size());
-  for (const auto& slot : slots) schedule.push_back(slot.second);
-  return schedule;
+int64_t helpers_for(const Supervisor& supervisor, const AuditOptions& options) {
+  const int64_t jobs = options.jobs.value_or(default_jobs(supervisor) / options.devices);
+  return jobs > 1 ? jobs : 0;
 }
+
+/// Trials that a helper runs ahead of their turn.
+struct Ahead {
+  Crew::Ticket ticket;
+  std::shared_ptr<std::vector<Examined>> trials = std::make_shared<std::vector<Examined>>();
+};
 
 /// The causes that say how the kernel is meant to be called. With a wrong flag, every case would fail.
 bool corrects_the_command(const Observation& observation) {
@@ -46,16 +45,19 @@ class Audit {
         report_(session.report),
         options_(options),
         budget_(options.budget.value_or(kDefaultBudget)),
-        investigator_(session, true, options.pins) {}
+        investigator_(session, true, options.pins, helpers_for(session.supervisor, options)),
+        crew_(investigator_.crew()) {}
 
   void run() {
+    session_.supervisor.pool().keep_spares();
     require_pass(Pass::forward, report_.coverage);
     require_pins(options_.pins, report_.coverage);
     options_.probes.require(report_.coverage);
     for (const Finding& entry : baseline_entries()) {
       if (!entry.trial.empty() && leads()) report_.unproven.insert(entry.id());
     }
-    investigator_.conduct([&] { search(); }, [&] { return seconds_to_shrink(); });
+    investigator_.conduct([&] { search(); },
+                          [&] { return options_.cases ? 10 * kSecondsToShrink : kSecondsToShrink; });
     for (Finding& finding : report_.findings) {
       if (!correction_.empty())
         finding.notes.push_back({"try", shell_line(options_.command) + " " + correction_});
@@ -68,29 +70,35 @@ class Audit {
   std::span<const Finding> baseline_entries() const {
     return session_.baseline != nullptr ? session_.baseline->entries() : std::span<const Finding>{};
   }
-  /// Compiling is free, up to twice the budget.
-  double spent() const {
-    return watch_.seconds() - std::min(session_.supervisor.compile_seconds(), 2 * budget_);
-  }
-  double reserved() const {
-    return std::min(0.25 * budget_, 3.0 * static_cast<double>(investigator_.to_shrink()));
-  }
-  bool has_time() const { return options_.cases || spent() + reserved() < budget_; }
-  double seconds_to_shrink() const {
-    return options_.cases ? 30 : std::max(reserved() / static_cast<double>(investigator_.to_shrink()), 3.0);
+  double seconds_left() const {
+    if (options_.cases) return std::numeric_limits<double>::infinity();
+    const int64_t rounds = ceil_div(investigator_.to_shrink(), std::max<int64_t>(crew_.size(), 1));
+    const double each = kSecondsToShrink + (session_.supervisor.hosts_python() ? kSecondsForScripts : 0);
+    return budget_ - std::min(0.25 * budget_, each * static_cast<double>(rounds)) - session_.clock.seconds();
   }
   bool stops_at_error() const { return options_.fail_fast && investigator_.has_failed(); }
 
-  Observation run_in_every_shard(Trial trial, bool considered = true) {
-    if (leads() && considered) return investigator_.run(trial);
-    const Observation observation = investigator_.examine(trial);
+  Observation run_in_every_shard(Trial trial) {
+    const auto expected = expected_.extract(to_json_text(trial));
+    const bool is_done = expected && crew_.collect(expected.mapped().ticket);
+    const Observation observation =
+        investigator_.examine(trial, is_done ? expected.mapped().trials->data() : nullptr);
     if (leads()) investigator_.count(trial, observation);
     return observation;
   }
 
+  void expect(const Trial& trial) {
+    Ahead& ahead = expected_[to_json_text(trial)];
+    if (ahead.ticket) return;
+    ahead.ticket =
+        crew_.submit([trial, trials = ahead.trials, &investigator = investigator_](Runner& runner) {
+          *trials = {investigator.briefing()->examine_ahead(runner, trial, false)};
+        });
+  }
+
   void search() {
     Runner& runner = session_.supervisor;
-    const SurveyCall look = [&](const Trial& trial) { return run_in_every_shard(trial, false); };
+    const SurveyCall look = [&](const Trial& trial) { return run_in_every_shard(trial); };
     std::optional<Problem> plain = find_plain_problem(runner, options_.pins, look, report_);
     if (!plain) return;
     follow_conventions(runner, options_.pins.flags(), *plain, report_);
@@ -98,23 +106,24 @@ class Audit {
     replay_baseline();
     if (!passes_plain_case(*plain) || stops_at_error()) return;
     const SurveyCall call = [&](const Trial& trial) {
-      const Observation observation = run_in_every_shard(trial, false);
+      const Observation observation = run_in_every_shard(trial);
       if (leads() && !stops_at_error()) investigator_.consider(trial, observation);
       return observation;
     };
-    space_ = survey(runner, options_.pins, *plain, call, report_);
+    space_ = survey(runner, options_.pins, *plain, call, report_, [&](const Trial& trial) { expect(trial); });
+    expected_.clear();
     investigator_.lab().set_plain({plain->dtype, plain->head_dim,
                                    space_.abilities.requires_that(ATTN_NEEDS_SAME_LENGTH), space_.compiles});
-    const std::vector<PlannedCase> plan = make_plan(space_, options_.probes, options_.seed);
-    report_.coverage.planned_cases = std::ssize(plan);
-    for (const PlannedCase& planned : plan) {
+    cases_ = std::make_shared<Cases>(space_, options_.probes, options_.seed, options_.cases.has_value());
+    report_.coverage.planned_cases = planned();
+    for (const PlannedCase& planned : cases_->plan()) {
       for (const Trial& trial : planned) pose_questions(trial, report_.coverage);
     }
     for (const Trial& trial : pinned_trials(space_, options_.seed)) {
       if (leads() && space_.admits(trial) && !stops_at_error()) investigator_.run(trial);
     }
     run_workloads();
-    run_cases(plan);
+    run_cases();
   }
 
   void run_workloads() {
@@ -157,7 +166,7 @@ class Audit {
     Trial trial{.subject = {plain, {.seed = options_.seed}},
                 .natural_order = session_.supervisor.abilities().natural_order(),
                 .mask_reading = MaskReading::on_mismatch};
-    const Observation observation = run_in_every_shard(trial, false);
+    const Observation observation = run_in_every_shard(trial);
     if (observation.passed() && leads() && session_.filing.on_pass) investigator_.dump(trial);
     const Code code = observation.finding ? observation.finding->code : Code::mismatch;
     const bool fails_always = observation.failed() && (corrects_the_command(observation) ||
@@ -169,96 +178,75 @@ class Audit {
     return false;
   }
 
-  void run_cases(const std::vector<PlannedCase>& plan) {
-    const std::vector<const Probe*> schedule = make_schedule(space_, options_.probes);
-    const auto planned = std::ssize(plan);
+  int64_t planned() const { return std::ssize(cases_->plan()); }
+  bool exists(int64_t number) const {
+    return cases_->exists(number) && number < options_.cases.value_or(number + 1);
+  }
+  bool spares_workers(int64_t number) const { return number >= planned() && !options_.cases && space_.gpu; }
+  /// Whether the case is run however late it is.
+  bool is_due(int64_t number) const { return number == 0 || (number < planned() && !options_.budget); }
+
+  Ahead give_out(int64_t number) {
+    Ahead ahead;
+    ahead.ticket = crew_.submit([number, cases = cases_, spares = spares_workers(number),
+                                 trials = ahead.trials, &investigator = investigator_](Runner& runner) {
+      trials->clear();
+      const auto run = [&](const Trial& trial) {
+        return trials->emplace_back(investigator.briefing()->examine_ahead(runner, trial, spares)).outcome;
+      };
+      cases->run(number, {runner, run, [] { return true; }});
+    });
+    return ahead;
+  }
+
+  /// Cases are taken up in their order, whoever has run them, so that the findings do not depend on the
+  /// helpers.
+  void run_cases() {
+    const int64_t step = options_.shard.count;
+    std::deque<Ahead> given;
     int64_t done = 0;
-    for (int64_t number = options_.shard.index; goes_on(number, planned); number += options_.shard.count) {
-      if (number < planned) {
-        for (const Trial& trial : plan[number]) {
-          if (!stops_at_error()) investigator_.run(trial, number);
+    for (int64_t number = options_.shard.index; exists(number) && goes_on(number); number += step) {
+      const bool has_time = is_due(number) || seconds_left() > 0;
+      if (!has_time) crew_.recall();
+      for (int64_t next = number + step * std::ssize(given);
+           has_time && std::ssize(given) < kCasesAhead * crew_.size() && exists(next); next += step)
+        given.push_back(give_out(next));
+      if (!has_time && given.empty()) return;
+      const Ahead ahead = given.empty() ? Ahead{} : given.front();
+      if (!given.empty()) given.pop_front();
+      // When time is up, what the helpers have finished still counts.
+      if (ahead.ticket && crew_.collect(ahead.ticket, is_due(number) ? HUGE_VAL : seconds_left())) {
+        for (const Examined& examined : *ahead.trials) {
+          if (!stops_at_error()) investigator_.run(examined.trial, number, spares_workers(number), &examined);
         }
-        ++report_.coverage.planned_cases_run;
-      } else if (schedule.empty()) {
-        break;
+      } else if (is_due(number) || seconds_left() > 0) {
+        const auto run = [&](const Trial& trial) {
+          return investigator_.run(trial, number, spares_workers(number)).outcome;
+        };
+        const auto has_more = [&] { return !stops_at_error() && (number < planned() || seconds_left() > 0); };
+        cases_->run(number, {session_.supervisor, run, has_more});
       } else {
-        const int64_t drawn = number - planned;
-        const auto position = schedule.begin() + drawn % std::ssize(schedule);
-        // The plan has had the first turns, which some probes spend on their costly trials.
-        const int64_t turn = 2 + drawn / std::ssize(schedule) * (*position)->share +
-                             std::count(schedule.begin(), position, *position);
-        run_random_case(**position, number, turn);
+        continue;
       }
+      report_.coverage.planned_cases_run += number < planned() ? 1 : 0;
       ++report_.coverage.counts["cases"];
-      show_progress(number + 1, ++done, planned);
+      show_progress(number + 1, ++done);
     }
   }
 
-  void show_progress(int64_t reached, int64_t done, int64_t planned) const {
+  void show_progress(int64_t reached, int64_t done) const {
     const auto share = [&](int64_t of) { return static_cast<double>(reached) / static_cast<double>(of); };
-    const double fraction = options_.cases ? share(*options_.cases) : spent() / budget_;
-    if (reached > planned) return session_.progress(fraction, counted(done, "case"));
-    session_.progress(options_.cases || options_.budget ? fraction : std::min(fraction, share(planned)),
-                      fmt::format("{} of the plan's {}", reached, counted(planned, "case")));
+    const double fraction = options_.cases ? share(*options_.cases) : session_.clock.seconds() / budget_;
+    if (reached > planned()) return session_.progress(fraction, counted(done, "case"));
+    session_.progress(options_.cases || options_.budget ? fraction : std::min(fraction, share(planned())),
+                      fmt::format("{} of the plan's {}", reached, counted(planned(), "case")));
   }
 
-  bool goes_on(int64_t number, int64_t planned) {
+  bool goes_on(int64_t number) {
     if (stops_at_error()) return false;
-    if (options_.cases) return number < *options_.cases;
-    if (investigator_.hangs() >= kMostHangs && (number >= planned || options_.budget)) {
-      report_.assume(fmt::format("the audit stops after {} hangs", kMostHangs));
-      return false;
-    }
-    return number == 0 || has_time() || (number < planned && !options_.budget);
-  }
-
-  void run_random_case(const Probe& probe, int64_t number, int64_t turn) {
-    constexpr int kMostDraws = 4;
-    Random random(mix(options_.seed, number));
-    const double most_work = (space_.gpu ? 4e9 : 4e7) * (number % 16 == 15 ? 8 : 1);
-    const auto draw = [&](const Probe& wanted) { return draw_case(space_, wanted, most_work, random); };
-    Trial base = draw(probe);
-    const double compiled = session_.supervisor.compile_seconds();
-    Progress progress = run_probe(probe, base, number, turn, random);
-    // A kernel may refuse a combination of options, each of which it takes alone.
-    for (int draws = 1; progress == Progress::case_refused && draws < kMostDraws; ++draws) {
-      base = draw(probe);
-      progress = run_probe(probe, base, number, turn, random);
-    }
-    const Probe& reference = probe_named(kReferenceProbe);
-    if (progress == Progress::no_trial && options_.probes.includes(reference.name))
-      run_probe(reference, draw(reference), number, turn, random);
-    // A shape that took long to compile gets more trials, of the kinds that need no other.
-    if (options_.cases || session_.supervisor.compile_seconds() - compiled < 0.1) return;
-    for (const char* name : {"values", "bounds", "poison"}) {
-      if (&probe != &probe_named(name) && options_.probes.includes(name))
-        run_probe(probe_named(name), base, number, turn, random, true);
-    }
-  }
-
-  enum class Progress { no_trial, case_refused, tried };
-  Progress run_probe(const Probe& probe, Trial base, int64_t number, int64_t turn, Random& random,
-                     bool keeps_shape = false) {
-    base.probe = probe.name;
-    Scope scope = scope_for(space_, probe, options_.probes, turn);
-    scope.keeps_shape = keeps_shape;
-    size_t taken = 0;
-    size_t refused = 0;
-    for (const Trial& trial : probe.derive(base, scope, random)) {
-      if (!space_.admits(trial) || (taken + refused > 0 && !has_time())) continue;
-      const Outcome outcome = investigator_.run(trial, number, !options_.cases && space_.gpu).outcome;
-      if (outcome == Outcome::skipped) continue;
-      // A refusal costs little, and leaves room for another trial.
-      ++(outcome == Outcome::refused ? refused : taken);
-      if (taken == 0 && refused == 1 && (trial == base || is_refused(base))) return Progress::case_refused;
-      if (taken >= probe.trials || refused >= 2 * probe.trials || stops_at_error()) break;
-    }
-    return taken + refused > 0 ? Progress::tried : Progress::no_trial;
-  }
-
-  bool is_refused(Trial trial) {
-    trial.judged = false;
-    return session_.supervisor.run(trial).outcome == Outcome::refused;
+    if (options_.cases || investigator_.hangs() < kMostHangs || is_due(number)) return true;
+    report_.assume(fmt::format("the audit stops after {} hangs", kMostHangs));
+    return false;
   }
 
   Session& session_;
@@ -266,8 +254,10 @@ class Audit {
   const AuditOptions& options_;
   double budget_;
   Investigator investigator_;
+  Crew& crew_;
+  std::map<std::string, Ahead> expected_;  ///< The survey's calls, by their JSON.
   Space space_;
-  Stopwatch watch_;
+  std::shared_ptr<const Cases> cases_;
   std::string correction_;
 };
 

@@ -13,7 +13,9 @@ struct AuditOptions {
   /// Without either of these two the plan is finished, and what is left of a minute goes to random cases.
   std::optional<double> budget;
   std::optional<int64_t> cases;
-  bool fail_fast = false;  ///< Stops at the first error.
+  std::optional<int64_t> jobs;  ///< On each device. By default, as many as suit the machine.
+  int64_t devices = 1;          ///< They share its cores.
+  bool fail_fast = false;       ///< Stops at the first error.
   Shard shard;
   std::vector<std::string> command;  ///< As typed, to be repeated with a correction.
 };

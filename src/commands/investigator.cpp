@@ -30,12 +30,17 @@ ScriptGoal goal_of(const Failure& failure) {
 
 }  // namespace
 
-Observation Investigator::run(Trial trial, int64_t number, bool spares_workers) {
-  if (const Casebook::Entry* doom = casebook_.doom_of(trial, spares_workers)) {
-    answer_questions(trial, doom->failure.observation, session_.report.coverage);
+std::shared_ptr<const Briefing> Investigator::briefing() const {
+  const std::scoped_lock lock(briefing_mutex_);
+  return briefing_;
+}
+
+Observation Investigator::run(Trial trial, int64_t number, bool spares_workers, const Examined* ahead) {
+  if (const Failure* doom = briefing_->doom_of(trial, spares_workers)) {
+    answer_questions(trial, doom->observation, session_.report.coverage);
     return {.outcome = Outcome::skipped};
   }
-  const Observation observation = examine(trial);
+  const Observation observation = examine(trial, ahead);
   count(trial, observation);
   consider(trial, observation, number);
   look_past_forward(trial, observation, number);
@@ -99,6 +104,10 @@ void Investigator::refuse_no_values(const Trial& trial, const Observation& refus
 
 void Investigator::consider(const Trial& trial, const Observation& observation, int64_t number) {
   const Casebook::Entry* entry = casebook_.consider(trial, observation, number);
+  if (observation.finding) {
+    const std::scoped_lock lock(briefing_mutex_);
+    briefing_ = std::make_shared<Briefing>(casebook_.briefing());
+  }
   if (observation.finding && observation.finding->code == Code::hang && !is_accepted(observation)) ++hangs_;
   if (entry == nullptr) return;
   const Finding finding = finding_of(entry->failure);
@@ -151,14 +160,15 @@ void Investigator::write_case(const Casebook::Entry& entry) {
   request.note = finding.message;
   request.script = goal_of(failure);
   try {
-    if (!failure.observation.fatal && finding.code != Code::race && finding.code != Code::unrepeatable) {
+    // After an interrupt there is no time for a call that may compile, so the file holds the inputs alone.
+    if (!failure.observation.fatal && finding.code != Code::race && finding.code != Code::unrepeatable &&
+        !is_interrupted()) {
       if (finding.code == Code::history_dependent) session_.supervisor.restart();
       session_.supervisor.run(failure.trial);
     }
     dump = session_.supervisor.dump(failure.trial, request);
-  } catch (const Interrupted&) {
-    throw;
   } catch (const std::runtime_error& error) {
+    session_.supervisor.restart();
     // The finding stands without its file.
     dump = {.remark = fmt::format("no case file: {}", error.what())};
   }
@@ -176,13 +186,14 @@ void Investigator::dump(const Trial& trial) {
 void Investigator::conduct(const std::function<void()>& work, const std::function<double()>& seconds) {
   try {
     work();
+    crew_.recall();
     casebook_.fold();
-    if (lab_.simplifies() && to_shrink() > 0) {
-      casebook_.shrink_each(seconds(), [&](const Casebook::Entry& entry) {
-        session_.progress(1, fmt::format("shrinking {}", name_of(finding_of(entry.failure).code)));
-      });
-    }
+    const auto jobs = lab_.simplifies() ? casebook_.shrinkers(seconds()) : std::vector<Crew::Work>{};
+    crew_.run_all(jobs, [&](size_t job) {
+      session_.progress(1, fmt::format("shrinking finding {} of {}", job + 1, jobs.size()));
+    });
   } catch (const Inconclusive& stop) {
+    crew_.recall();
     session_.report.doubt(stop.what());
     session_.supervisor.restart();  // The worker may be in the middle of a trial.
   }
@@ -196,25 +207,19 @@ void Investigator::conduct(const std::function<void()>& work, const std::functio
   publish();
 }
 
-void Investigator::hand_over_script(const Failure& failure, const Dump& dump, Finding& finding) {
-  if (dump.script.empty()) return;
-  const std::filesystem::path path = std::filesystem::path(dump.case_file).replace_extension(".py");
-  session_.progress(1, fmt::format("trying the script for {}", name_of(finding.code)));
-  session_.supervisor.restart();  // The worker may hold much of the device's memory.
-  std::optional<std::string> obstacle;
-  try {
-    obstacle = try_script(path, dump.script, goal_of(failure), session_.filing.python);
-  } catch (const InputError& error) {
-    obstacle = error.what();
-  }
-  if (obstacle) {
-    finding.notes.push_back({"no script", *obstacle});
-  } else {
-    finding.script = path;
-  }
-}
-
 void Investigator::publish() {
+  std::map<const Casebook::Entry*, Script> scripts;
+  for (const auto& [entry, dump] : dumps_) {
+    if (dump.script.empty() ||
+        std::ranges::count(casebook_.entries(), entry, [](const auto& x) { return &x; }) == 0)
+      continue;
+    scripts[entry] = {std::filesystem::path(dump.case_file).replace_extension(".py"), dump.script,
+                      goal_of(entry->failure), entry->failure.trial};
+  }
+  std::vector<Script*> all;
+  for (auto& [entry, script] : scripts) all.push_back(&script);
+  try_scripts(session_, crew_, all);
+
   for (const Casebook::Entry& entry : casebook_.entries()) {
     Finding finding = finding_of(entry.failure);
     finding.occurrences = entry.occurrences;
@@ -223,7 +228,8 @@ void Investigator::publish() {
     if (!dump.remark.empty()) finding.notes.push_back({"file", dump.remark});
     if (!dump.case_file.empty()) {
       finding.case_file = dump.case_file;
-      hand_over_script(entry.failure, dump, finding);
+      if (const auto script = scripts.find(&entry); script != scripts.end())
+        hand_over(script->second, finding);
       std::vector<std::string> words{"attn-check", "check", finding.case_file};
       words.insert(words.end(), session_.filing.replay_words.begin(), session_.filing.replay_words.end());
       finding.replay = shell_line(words);

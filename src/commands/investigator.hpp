@@ -1,6 +1,7 @@
 #pragma once
 
 #include "commands/session.hpp"
+#include "runner/crew.hpp"
 #include "triage/casebook.hpp"
 
 namespace attn {
@@ -9,18 +10,27 @@ namespace attn {
 class Investigator {
  public:
   /// With `simplifies`, failures lose the options and sizes that they do not need, within the pins.
-  Investigator(Session& session, bool simplifies, const Pins& pins = {})
-      : session_(session), lab_(session.supervisor, simplifies, pins), casebook_(lab_) {}
+  Investigator(Session& session, bool simplifies, const Pins& pins = {}, int64_t helpers = 0)
+      : session_(session),
+        lab_(session.supervisor, simplifies, pins),
+        casebook_(lab_),
+        crew_(session.supervisor, helpers) {}
 
   Lab& lab() { return lab_; }
+  Crew& crew() { return crew_; }
+  /// As of the last finding. Any thread may ask.
+  std::shared_ptr<const Briefing> briefing() const;
   /// Judges the trial as its probe does, and neither counts it nor looks into a failure.
-  Observation examine(Trial& trial) { return casebook_.examine(trial); }
+  Observation examine(Trial& trial, const Examined* ahead = nullptr) {
+    return casebook_.examine(trial, ahead);
+  }
   /// These two are for a trial that has just been examined. `number` is that of its case or seed.
   void count(const Trial& trial, const Observation& observation);
   void consider(const Trial& trial, const Observation& observation, int64_t number = 0);
   /// All three. A trial that would only meet a known hang, or with `spares_workers` a known device fault,
   /// again is not run: that failure answers it.
-  Observation run(Trial trial, int64_t number = 0, bool spares_workers = false);
+  Observation run(Trial trial, int64_t number = 0, bool spares_workers = false,
+                  const Examined* ahead = nullptr);
 
   /// The failures that `conduct` will shrink.
   int64_t to_shrink() const;
@@ -40,7 +50,6 @@ class Investigator {
   bool fails_the_run(const Finding& finding) const;
   void refuse_no_values(const Trial& trial, const Observation& refusal);
   void look_past_forward(Trial trial, const Observation& observation, int64_t number);
-  void hand_over_script(const Failure& failure, const Dump& dump, Finding& finding);
   void write_case(const Casebook::Entry& entry);
   void publish();
 
@@ -51,6 +60,9 @@ class Investigator {
   bool failed_ = false;
   int64_t hangs_ = 0;
   int64_t looks_past_forward_ = 0;
+  mutable std::mutex briefing_mutex_;
+  std::shared_ptr<const Briefing> briefing_ = std::make_shared<Briefing>(casebook_.briefing());
+  Crew crew_;  ///< Last, since its jobs use the others.
 };
 
 }  // namespace attn

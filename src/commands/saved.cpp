@@ -113,24 +113,25 @@ bool has_usable_inputs(Device& device, const SavedCase& saved, Report& report) {
   return !has_bad_inputs(report);
 }
 
-void check_stored(Device& device, SavedCall& call, std::span<const SavedCall> all, const Filing& filing,
+void check_stored(Device& device, SavedCall& call, const StoredOptions& options, const Filing& filing,
                   Report& report) {
-  SavedCase& saved = choose_reading(device, call, {.others = all}, report);
+  SavedCase& saved = choose_reading(device, call, options, report);
   const std::string advice =
       fmt::format("pass {} to repeat the call",
                   saved.trial.empty() ? "--kernel" : shell_line({"--kernel", saved.kernel}));
   if (saved.recipe_only) return report.doubt("the case file holds a recipe and no tensors; " + advice);
-  judge_stored(device, saved, {}, report);
+  judge_stored(device, saved, options, report);
   if (!is_recorded(saved)) return file_stored(saved, filing, filing.on_pass, report);
   if (report.verdict() == Verdict::fail) return;
   if (saved.tensors[Role::out]) return report.assume("only the stored results are judged; " + advice);
   report.doubt("the recorded call left no result; " + advice);
 }
 
-void check_saved(Device& device, SavedCall& call, std::span<const SavedCall> all, Source source,
-                 Session& session, const ProbeChoice& probes) {
+void check_saved(Device& device, SavedCall& call, StoredOptions options, Source source, Session& session,
+                 const ProbeChoice& probes) {
   Report& report = session.report;
-  SavedCase& saved = choose_reading(device, call, {.needs_layout = true, .others = all}, report);
+  options.needs_layout = options.kernel_follows = true;
+  SavedCase& saved = choose_reading(device, call, options, report);
   source.reading = &saved - call.readings.data();
   if (is_recorded(saved)) {
     if (!has_usable_inputs(device, saved, report)) return;
@@ -139,7 +140,7 @@ void check_saved(Device& device, SavedCall& call, std::span<const SavedCall> all
     check(session, trial_for_saved(session, saved, source), probes, !saved.trial.empty());
     return;
   }
-  judge_stored(device, saved, {.kernel_follows = true}, report);
+  judge_stored(device, saved, options, report);
   file_stored(saved, session.filing, false, report);
   if (has_bad_inputs(report)) return;
   report.summary.clear();

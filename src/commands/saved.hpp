@@ -7,14 +7,14 @@
 
 namespace attn {
 
-/// Judges the stored results, and writes a case file if they fail. `all` are the calls saved with it.
-void check_stored(Device& device, SavedCall& call, std::span<const SavedCall> all, const Filing& filing,
+/// Judges the stored results, and writes a case file if they fail.
+void check_stored(Device& device, SavedCall& call, const StoredOptions& options, const Filing& filing,
                   Report& report);
 
 /// The same, and then runs the kernel on the inputs. A case file's call is repeated, and its old results are
 /// passed over.
-void check_saved(Device& device, SavedCall& call, std::span<const SavedCall> all, Source source,
-                 Session& session, const ProbeChoice& probes);
+void check_saved(Device& device, SavedCall& call, StoredOptions options, Source source, Session& session,
+                 const ProbeChoice& probes);
 
 /// Scans the inputs, and reports NaN or Inf in them.
 bool has_usable_inputs(Device& device, const SavedCase& saved, Report& report);

@@ -25,6 +25,7 @@ struct Session {
   std::function<void(double fraction, const std::string& text)> progress;
   const Baseline* baseline = nullptr;
   std::optional<std::vector<Cause>> only_shortcuts;  ///< If set, any other is an error.
+  Stopwatch clock;                                   ///< From before the kernel was loaded.
 };
 
 /// Puts the kernel's own summary and its device in the report, and in the case files to come.

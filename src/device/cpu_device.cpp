@@ -38,6 +38,11 @@ class CpuDevice final : public rules::TensorOperations<CpuDevice> {
     return total;
   }
 
+  template <class Rule>
+  auto run_each(const std::vector<rules::Errand<Rule>>& errands) {
+    return run_in_turn(errands);
+  }
+
   DeviceId id() const override { return {}; }
   std::string description() const override {
     std::ifstream info("/proc/cpuinfo");

@@ -78,6 +78,12 @@ const Driver& driver() {
   return functions;
 }
 
+int attribute(cudaDeviceAttr name, int index) {
+  int value = 0;
+  require(cudaDeviceGetAttribute(&value, name, index), "asking about the GPU");
+  return value;
+}
+
 CUcontext primary_context(int index) {
   CUdevice device = 0;
   CUcontext context = nullptr;

@@ -34,6 +34,8 @@ struct Driver {
 };
 const Driver& driver();
 
+int attribute(cudaDeviceAttr name, int index);
+
 /// The primary context of a GPU, which the runtime and PyTorch use too. It lasts as long as the process.
 CUcontext primary_context(int index);
 

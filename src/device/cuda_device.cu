@@ -15,12 +15,6 @@ constexpr int kOldestMajor = 8;
 constexpr int kMostBlocksPerProcessor = 2048 / kThreads;
 constexpr int64_t kLargestState = sizeof(rules::CompareState);
 
-int attribute(cudaDeviceAttr name, int index) {
-  int value = 0;
-  require(cudaDeviceGetAttribute(&value, name, index), "asking about the GPU");
-  return value;
-}
-
 uint64_t to_nanoseconds(double seconds) { return static_cast<uint64_t>(std::max(seconds, 0.0) * 1e9); }
 
 class CudaDevice final : public rules::TensorOperations<CudaDevice> {
@@ -35,9 +29,7 @@ class CudaDevice final : public rules::TensorOperations<CudaDevice> {
     const InContext scope(context_);
     current_ = callers_stream ? static_cast<cudaStream_t>(*callers_stream) : ensure(own_, cudaStreamDefault);
     void* states = nullptr;
-    require(
-        cudaHostAlloc(&states, processors_ * kMostBlocksPerProcessor * kLargestState, cudaHostAllocMapped),
-        "allocating pinned memory");
+    require(cudaHostAlloc(&states, states_bytes(), cudaHostAllocMapped), "allocating pinned memory");
     states_ = PinnedMemory(states, {context_});
   }
 
@@ -59,6 +51,30 @@ class CudaDevice final : public rules::TensorOperations<CudaDevice> {
       for (int64_t block = 0; block < blocks; ++block) total.merge(states[block]);
     }
     return total;
+  }
+
+  template <class Rule>
+  std::vector<typename Rule::State> run_each(const std::vector<rules::Errand<Rule>>& errands) {
+    using State = typename Rule::State;
+    using Item = typename Errands<Rule>::Item;
+    constexpr size_t kBlocks = 8;
+    if (errands.size() * kBlocks * sizeof(State) > states_bytes()) return run_in_turn(errands);
+    const InContext scope(context_);
+    auto* states = static_cast<State*>(states_.get());
+    for (size_t first = 0; first < errands.size(); first += Errands<Rule>::kMost) {
+      const size_t count = std::min<size_t>(errands.size() - first, Errands<Rule>::kMost);
+      Errands<Rule> some{};
+      for (size_t i = 0; i < count; ++i) {
+        const rules::Errand<Rule>& errand = errands[first + i];
+        new (some.items + i * sizeof(Item)) Item{errand, errand.walk.place_of(kBlocks * kThreads)};
+      }
+      apply_rules<<<dim3(kBlocks, count), kThreads, 0, current_>>>(some, states + first * kBlocks);
+      require(cudaGetLastError(), "launching a tensor operation");
+    }
+    wait();
+    std::vector<State> totals(errands.size());
+    for (size_t i = 0; i < errands.size() * kBlocks; ++i) totals[i / kBlocks].merge(states[i]);
+    return totals;
   }
 
   DeviceId id() const override { return {DeviceId::Kind::cuda, index_}; }
@@ -218,6 +234,7 @@ class CudaDevice final : public rules::TensorOperations<CudaDevice> {
     return stream.get();
   }
 
+  size_t states_bytes() const { return processors_ * kMostBlocksPerProcessor * kLargestState; }
   void wait() { require(cudaStreamSynchronize(current_), "waiting for the GPU"); }
 
   void transfer(void* to, const void* from, int64_t bytes, cudaMemcpyKind direction) {

@@ -23,9 +23,8 @@ __device__ void merge_lanes(State& state) {
 /// Neighbouring threads take neighbouring packets. Each block writes its state to `states`, in host memory,
 /// which spares a second launch and a copy. `step` is the grid's size as a place.
 template <bool kWhole, class Rule>
-__global__ void __launch_bounds__(kThreads, 2)
-    apply_rule(const __grid_constant__ rules::Walk walk, const __grid_constant__ Rule rule,
-               const rules::Place step, typename Rule::State* states) {
+__device__ __forceinline__ void walk_block(const rules::Walk& walk, const Rule& rule,
+                                           const rules::Place& step, typename Rule::State* states) {
   using State = typename Rule::State;
   State state;
   rules::traverse<kWhole, kWhole ? Rule::kDepth : 1>(walk, rule, state, blockIdx.x * kThreads + threadIdx.x,
@@ -47,6 +46,35 @@ __global__ void __launch_bounds__(kThreads, 2)
       reinterpret_cast<uint64_t*>(states + blockIdx.x)[threadIdx.x] = of_warp[0][threadIdx.x];
     }
   }
+}
+
+template <bool kWhole, class Rule>
+__global__ void __launch_bounds__(kThreads, 2)
+    apply_rule(const __grid_constant__ rules::Walk walk, const __grid_constant__ Rule rule,
+               const rules::Place step, typename Rule::State* states) {
+  walk_block<kWhole>(walk, rule, step, states);
+}
+
+/// As many errands as a kernel's arguments have room for.
+template <class Rule>
+struct Errands {
+  struct Item {
+    rules::Errand<Rule> errand;
+    rules::Place step;
+  };
+  static constexpr int kMost = 4000 / sizeof(Item);
+  alignas(Item) std::byte items[kMost * sizeof(Item)];
+};
+
+/// A row of blocks for each errand.
+template <class Rule>
+__global__ void __launch_bounds__(kThreads, 2)
+    apply_rules(const __grid_constant__ Errands<Rule> errands, typename Rule::State* states) {
+  const auto& [errand, step] =
+      reinterpret_cast<const typename Errands<Rule>::Item*>(errands.items)[blockIdx.y];
+  if (errand.walk.whole)
+    return walk_block<true>(errand.walk, errand.rule, step, states + blockIdx.y * gridDim.x);
+  walk_block<false>(errand.walk, errand.rule, step, states + blockIdx.y * gridDim.x);
 }
 
 __device__ inline uint64_t nanoseconds() {

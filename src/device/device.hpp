@@ -74,7 +74,11 @@ class Device {
   virtual void upload(void* to, const void* host, int64_t bytes) = 0;
   virtual void download(void* host, const void* from, int64_t bytes) = 0;
   virtual void fill(std::span<std::byte> bytes, uint8_t value) = 0;
-  virtual ChangedBytes find_changed(std::span<const std::byte> bytes, uint8_t value) = 0;
+  /// For each range. One wait serves them all.
+  virtual std::vector<ChangedBytes> find_changed_in(std::span<const FilledBytes> ranges) = 0;
+  ChangedBytes find_changed(std::span<const std::byte> bytes, uint8_t value) {
+    return find_changed_in(std::array{FilledBytes{bytes, value}})[0];
+  }
 
   /// Between views of one size. Keeps the bits when the dtypes are equal; otherwise rounds.
   virtual void copy(const TensorView& to, const TensorView& from) = 0;
@@ -87,8 +91,12 @@ class Device {
   /// The elements whose every byte is `value`.
   virtual Hits find_filled(const TensorView& tensor, uint8_t value) = 0;
   virtual NonFinite scan(const TensorView& tensor, Tolerate tolerate) = 0;
-  /// Of the elements' bits and positions: the same for any strides, and on any device.
-  virtual uint64_t hash(const TensorView& tensor) = 0;
+  /// Of the elements' bits and positions: the same for any strides, and on any device. 0 for a tensor that is
+  /// absent or empty.
+  virtual std::vector<uint64_t> hashes(std::span<const TensorView> tensors) = 0;
+  uint64_t hash(const TensorView& tensor) { return hashes({&tensor, 1})[0]; }
+  /// The largest absolute value. NaN does not count.
+  virtual double largest(const TensorView& tensor) = 0;
   /// `range` is the largest finite value of the dtype that the result was computed in.
   virtual Comparison compare(const TensorView& actual, const Expected& expected, double range) = 0;
   virtual Difference difference(const TensorView& a, const TensorView& b) = 0;

@@ -139,6 +139,20 @@ struct HashRule {
   }
 };
 
+struct LargestRule {
+  using State = Peak;
+  static constexpr int kDepth = 1;
+  TensorView tensor;
+
+  ATTN_INLINE Values fetch(const Spot& spot) const { return Values::read(tensor, spot); }
+  ATTN_INLINE static void visit(State& state, const Spot& spot, const Values& values) {
+    ATTN_UNROLL
+    for (int i = 0; i < kLanes; ++i) {
+      if (i < spot.lanes()) state.merge({fabs(values.lanes[i])});
+    }
+  }
+};
+
 struct DifferenceState {
   Sightings hits;
   Peak largest;

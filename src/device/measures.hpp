@@ -2,6 +2,7 @@
 
 // What a device reports about tensors. "First" always means in (batch, head, row, column) order.
 
+#include <span>
 #include <vector>
 
 #include "core/tensor.hpp"
@@ -25,6 +26,11 @@ struct NonFinite {
 /// Which values a scan lets pass.
 enum class Tolerate { nothing, minus_infinity, infinity };
 
+struct FilledBytes {
+  std::span<const std::byte> bytes;
+  uint8_t value;
+};
+
 /// Bytes of a range that no longer hold what they were filled with.
 struct ChangedBytes {
   int64_t count = 0;
@@ -42,7 +48,7 @@ struct Expected {
 struct Excess {
   double ratio = 0;  ///< The largest |actual - expected| / allowance, and where it is.
   Dims index{};
-  double actual = 0;
+  double actual = 0;  ///< These two only if `count` is not 0.
   double expected = 0;
   int64_t count = 0;  ///< Elements with a ratio above 1.
 };

@@ -10,8 +10,9 @@
 
 namespace attn::rules {
 
-/// Device's whole-tensor operations, in terms of one template that `Backend` supplies:
+/// Device's whole-tensor operations, in terms of two templates that `Backend` supplies:
 ///   Rule::State run(const Walk&, const Rule&)     for a walk of at least one packet
+///   the states of run_each(errands)               for several small ones, at the cost of one
 /// Maps of rows are made in a second pass, so that a clean tensor costs one pass and no memory.
 template <class Backend>
 class TensorOperations : public Device {
@@ -43,26 +44,39 @@ class TensorOperations : public Device {
     by_width(to.dtype, [&]<class Word>(Word) { apply(walk, FillRule<Word>{target, value}); });
   }
 
-  ChangedBytes find_changed(std::span<const std::byte> bytes, uint8_t value) final {
+  std::vector<ChangedBytes> find_changed_in(std::span<const FilledBytes> ranges) final {
     // Whole packets go apart from the ragged ends, and in pieces that a walk can number.
     constexpr int64_t kPiece = int64_t{1} << 32;
-    constexpr int64_t kWorthSplitting = 1 << 16;
-    SearchState total;
-    for (int64_t done = 0; done < std::ssize(bytes);) {
-      auto* start = const_cast<std::byte*>(bytes.data()) + done;
-      int64_t length = std::min(kPiece, std::ssize(bytes) - done);
-      const auto ragged = static_cast<int64_t>(-reinterpret_cast<uintptr_t>(start) % kLanes);
-      if (length > kWorthSplitting) length = ragged != 0 ? ragged : length / kLanes * kLanes;
-      const SearchState found = search(TensorView::dense(start, DType::boolean, {1, 1, 1, length}),
-                                       {.wanted = {0xff, value}, .inverted = true}, nullptr);
-      if (found.hits.count < 0 || found.hits.count > length)
-        throw Inconclusive("the device gives impossible results, so it may have failed");
-      if (found.hits.count != 0)
-        total.merge({{found.hits.count, done + found.hits.first}, done + found.last});
-      done += length;
+    constexpr int64_t kWorthSplitting = 1 << 19;
+    std::vector<Errand<SearchRule<uint8_t>>> errands;
+    std::vector<std::pair<size_t, int64_t>> origins;
+    for (size_t i = 0; i < ranges.size(); ++i) {
+      const auto [bytes, value] = ranges[i];
+      for (int64_t done = 0; done < std::ssize(bytes);) {
+        auto* start = const_cast<std::byte*>(bytes.data()) + done;
+        int64_t length = std::min(kPiece, std::ssize(bytes) - done);
+        const auto ragged = static_cast<int64_t>(-reinterpret_cast<uintptr_t>(start) % kLanes);
+        if (length > kWorthSplitting) length = ragged != 0 ? ragged : length / kLanes * kLanes;
+        Walk walk({1, 1, 1, length});
+        const TensorView view = walk.add(TensorView::dense(start, DType::boolean, {1, 1, 1, length}));
+        errands.push_back({walk, {view, {.wanted = {0xff, value}, .inverted = true}, nullptr}});
+        origins.emplace_back(i, done);
+        done += length;
+      }
     }
-    return total.hits.count == 0 ? ChangedBytes{}
-                                 : ChangedBytes{total.hits.count, total.hits.first, total.last};
+    const std::vector<SearchState> found = apply_each(errands);
+    std::vector<ChangedBytes> changed(ranges.size());
+    for (size_t i = 0; i < found.size(); ++i) {
+      const auto [range, done] = origins[i];
+      const Sightings& hits = found[i].hits;
+      if (hits.count < 0 || hits.count > errands[i].walk.columns)
+        throw Inconclusive("the device gives impossible results, so it may have failed");
+      if (hits.count == 0) continue;
+      ChangedBytes& total = changed[range];
+      total = {total.count + hits.count, total.count == 0 ? done + hits.first : total.first,
+               done + found[i].last};
+    }
+    return changed;
   }
 
   Hits find_filled(const TensorView& tensor, uint8_t value) final {
@@ -77,10 +91,30 @@ class TensorOperations : public Device {
     return {found.hits.count - found.special, found.special, locate(tensor, query, found.hits)};
   }
 
-  uint64_t hash(const TensorView& tensor) final {
+  std::vector<uint64_t> hashes(std::span<const TensorView> tensors) final {
+    std::vector<uint64_t> sums(tensors.size());
+    const auto hash_those_of = [&]<class Word>(Word) {
+      std::vector<Errand<HashRule<Word>>> errands;
+      std::vector<size_t> places;
+      for (size_t i = 0; i < tensors.size(); ++i) {
+        if (!tensors[i] || tensors[i].count() == 0 || size_of(tensors[i].dtype) != sizeof(Word)) continue;
+        Walk walk = Walk::along(tensors[i]);
+        const TensorView view = walk.add(tensors[i]);
+        errands.push_back({walk, {view}});
+        places.push_back(i);
+      }
+      const std::vector<HashState> states = apply_each(errands);
+      for (size_t i = 0; i < places.size(); ++i) sums[places[i]] = states[i].sum;
+    };
+    for (const DType dtype : {DType::boolean, DType::f16, DType::f32, DType::f64})
+      by_width(dtype, hash_those_of);
+    return sums;
+  }
+
+  double largest(const TensorView& tensor) final {
     Walk walk = Walk::along(tensor);
-    const TensorView view = walk.add(tensor);
-    return by_width(tensor.dtype, [&]<class Word>(Word) { return apply(walk, HashRule<Word>{view}).sum; });
+    const LargestRule rule{walk.add(tensor)};
+    return apply(walk, rule).value;
   }
 
   Comparison compare(const TensorView& actual, const Expected& expected, double range) final {
@@ -100,6 +134,7 @@ class TensorOperations : public Device {
         .checked = state.checked,
         .unchecked = state.unchecked,
         .typical = excess(state.typical, state.beyond_typical, actual, expected.value),
+        .worst = excess(state.worst, state.beyond_worst, actual, expected.value),
         .non_finite = state.non_finite.count,
         .first_non_finite = position(state.non_finite.first, actual),
         .lost_nans = state.lost_nans.count,
@@ -110,13 +145,6 @@ class TensorOperations : public Device {
         .error_dot_expected = state.error_dot_expected,
         .ratio_squares = state.ratio_squares,
     };
-    if (state.worst.flat == state.typical.flat) {
-      result.worst = result.typical;
-      result.worst.ratio = state.worst.value;
-      result.worst.count = state.beyond_worst;
-    } else {
-      result.worst = excess(state.worst, state.beyond_worst, actual, expected.value);
-    }
     if (state.beyond_typical != 0 || state.beyond_worst != 0 || state.non_finite.count != 0) {
       result.row_ratios = collect<float>(rows_of(actual), [&](float* ratios) {
         rule.row_ratios = ratios;
@@ -155,6 +183,25 @@ class TensorOperations : public Device {
     return walk.packets == 0 ? typename Rule::State{} : static_cast<Backend*>(this)->run(walk, rule);
   }
 
+  template <class Rule>
+  std::vector<typename Rule::State> apply_each(const std::vector<Errand<Rule>>& errands) {
+    constexpr int64_t kSmall = 1 << 16;
+    if (errands.size() > 1 &&
+        std::ranges::all_of(errands, [](const auto& x) { return x.walk.packets <= kSmall; }))
+      return static_cast<Backend*>(this)->run_each(errands);
+    return run_in_turn(errands);
+  }
+
+ protected:
+  template <class Rule>
+  std::vector<typename Rule::State> run_in_turn(const std::vector<Errand<Rule>>& errands) {
+    std::vector<typename Rule::State> states;
+    states.reserve(errands.size());
+    for (const auto& [walk, rule] : errands) states.push_back(apply(walk, rule));
+    return states;
+  }
+
+ private:
   template <class Body>
   static auto by_width(DType dtype, const Body& body) {
     const int64_t width = size_of(dtype);
@@ -220,6 +267,7 @@ class TensorOperations : public Device {
   Excess excess(const Peak& peak, int64_t count, const TensorView& actual, const TensorView& expected) {
     if (peak.flat == kNowhere) return {};
     const Dims index = position(peak.flat, actual);
+    if (count == 0) return {peak.value, index};
     return {peak.value, index, element(actual, index), element(expected, index), count};
   }
 

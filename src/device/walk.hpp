@@ -117,6 +117,12 @@ ATTN_INLINE void traverse(const Walk& walk, const Operation& operation, typename
   }
 }
 
+template <class Rule>
+struct Errand {
+  Walk walk;
+  Rule rule;
+};
+
 struct NoState {
   ATTN_HD void merge(const NoState& /*other*/) {}
 };

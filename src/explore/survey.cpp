@@ -181,6 +181,12 @@ class Surveyor {
     keep_if(ATTN_SEQUSED, packed({.queries = packs, .keys = packs, .used_keys = true}));
   }
 
+  void survey_one_by_one() {
+    survey_lengths();
+    survey_options();
+    survey_sizes();
+  }
+
   /// A kernel may refuse a combination of things that it takes one by one.
   void find_usual() {
     const Abilities& abilities = space_.abilities;
@@ -267,7 +273,8 @@ std::optional<Problem> find_plain_problem(Runner& runner, const Pins& pins, cons
   return std::nullopt;
 }
 
-Space survey(Runner& runner, const Pins& pins, const Problem& plain, const SurveyCall& call, Report& report) {
+Space survey(Runner& runner, const Pins& pins, const Problem& plain, const SurveyCall& call, Report& report,
+             const std::function<void(const Trial&)>& expect) {
   settle_guesses(runner, pins, plain, report);
   Space space{.pins = pins,
               .declared = runner.abilities(),
@@ -275,10 +282,16 @@ Space survey(Runner& runner, const Pins& pins, const Problem& plain, const Surve
               .gpu = runner.on_gpu(),
               .free_memory = runner.free_memory(),
               .plain = plain};
+  if (expect) {
+    Space hoped = space;
+    Coverage unused;
+    const SurveyCall taking = [&](const Trial& trial) { return expect(trial), Observation{}; };
+    Surveyor rehearsal(hoped, taking, unused);
+    rehearsal.survey_one_by_one();
+    rehearsal.find_usual();
+  }
   Surveyor surveyor(space, call, report.coverage);
-  surveyor.survey_lengths();
-  surveyor.survey_options();
-  surveyor.survey_sizes();
+  surveyor.survey_one_by_one();
 
   // Whatever of these moves the diagonal shows its alignment.
   Problem uneven = plain;

@@ -16,7 +16,8 @@ std::optional<Problem> find_plain_problem(Runner& runner, const Pins& pins, cons
                                           Report& report);
 
 /// Varies one thing at a time. The report's plan gets each declared dtype and feature that the kernel
-/// refuses.
-Space survey(Runner& runner, const Pins& pins, const Problem& plain, const SurveyCall& call, Report& report);
+/// refuses. `expect` first hears of the calls that will be made if the kernel takes them all.
+Space survey(Runner& runner, const Pins& pins, const Problem& plain, const SurveyCall& call, Report& report,
+             const std::function<void(const Trial&)>& expect = {});
 
 }  // namespace attn

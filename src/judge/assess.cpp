@@ -6,6 +6,7 @@
 #include "core/thresholds.hpp"
 #include "judge/lse.hpp"
 #include "judge/merges.hpp"
+#include "judge/screened.hpp"
 #include "stage/inputs.hpp"
 
 namespace attn {
@@ -138,7 +139,16 @@ Assessment Assessor::assess(const Problem& problem, const Tensors& tensors, cons
   Assessment parameter = assessment;
   PerRole<Totals> totals;
   for (Part& part : parts) {
+    if (options.until_wrong && assessment.grade >= Grade::beyond_worst) break;
     Fetched fetched = fetch(device_, part, tensors, options.on_device);
+    const bool may_screen = options.screened && !known && !options.nan;
+    if (const auto cleared =
+            may_screen ? compare_by_screen(device_, part.problem, fetched.tensors, model) : std::nullopt) {
+      for (const Role role : kOutputs) {
+        if (fetched.tensors[role]) totals[role].add(role, (*cleared)[role]);
+      }
+      continue;
+    }
     const Reference reference = known && assessment.whole
                                     ? kept_.reference
                                     : compute_reference(device_, part.problem, fetched.tensors, model);

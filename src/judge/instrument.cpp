@@ -29,10 +29,11 @@ std::optional<Role> first_change(const PerRole<uint64_t>& before, const PerRole<
 }  // namespace
 
 Instrument::Instrument(Device& device, const AttnKernel& kernel, const Abilities& abilities,
-                       Listener& listener, bool for_sanitizer)
+                       Listener& listener, Settings settings)
     : device_(device),
       abilities_(abilities),
-      stage_(device, abilities.alignment, for_sanitizer,
+      exact_(settings.exact),
+      stage_(device, abilities.alignment, settings.for_sanitizer,
              [kernel](std::span<std::byte> memory) {
                return kernel.holds != nullptr && kernel.holds(kernel.self, memory.data(), memory.size()) != 0;
              }),
@@ -166,11 +167,14 @@ Instrument::Earlier Instrument::run_earlier(const Trial& trial) {
 }
 
 PerRole<uint64_t> Instrument::hash(const Tensors& tensors, std::span<const Role> roles, bool first_entry) {
-  PerRole<uint64_t> hashes;
+  std::vector<TensorView> views;
   for (const Role role : roles) {
     const TensorView view = tensors[role].without_broadcast();
-    if (view && view.count() > 0) hashes[role] = device_.hash(first_entry ? view.slice(kBatch, 0, 1) : view);
+    views.push_back(first_entry && view.count() > 0 ? view.slice(kBatch, 0, 1) : view);
   }
+  const std::vector<uint64_t> found = device_.hashes(views);
+  PerRole<uint64_t> hashes;
+  for (size_t i = 0; i < roles.size(); ++i) hashes[roles[i]] = found[i];
   return hashes;
 }
 
@@ -229,7 +233,9 @@ Assessment Instrument::assess(const Trial& trial, bool replay) {
                           {.sampled = trial.sampled,
                            .replay = replay,
                            .nan = trial.subject.nan,
-                           .inputs_hash = replay ? 0 : inputs_hash_});
+                           .inputs_hash = replay ? 0 : inputs_hash_,
+                           // Reruns are each compared with one reference.
+                           .screened = !exact_ && trial.reruns.count == 0});
 }
 
 }  // namespace attn

@@ -25,9 +25,12 @@ struct Dump {
 /// Wraps a kernel: runs one trial at a time, judges it, and keeps its tensors until the next.
 class Instrument {
  public:
-  /// With `for_sanitizer`, memory is allocated exactly and never poisoned.
+  struct Settings {
+    bool for_sanitizer = false;  ///< Memory is allocated exactly, and never poisoned.
+    bool exact = false;          ///< No result goes through the screen.
+  };
   Instrument(Device& device, const AttnKernel& kernel, const Abilities& abilities, Listener& listener,
-             bool for_sanitizer);
+             Settings settings);
 
   /// Throws DeviceFault, and Inconclusive when memory is full.
   Observation run(const Trial& trial);
@@ -61,6 +64,7 @@ class Instrument {
 
   Device& device_;
   Abilities abilities_;
+  bool exact_;
   Stage stage_;
   Caller caller_;
   Assessor assessor_;

@@ -35,8 +35,8 @@ bool passes_as_mean(Device& device, const Problem& problem, const Tensors& tenso
   for (const Role role : kOutputs) out_alone[role] = role == Role::out ? out_alone[role] : TensorView{};
   // On ordinary inputs the sample settles it, at a small part of the cost.
   for (const bool sampled : {true, false}) {
-    const Assessment as_mean =
-        Assessor(device).assess(level, out_alone, {.on_device = on_device, .sampled = sampled});
+    const Assessment as_mean = Assessor(device).assess(
+        level, out_alone, {.on_device = on_device, .sampled = sampled, .until_wrong = true});
     if (as_mean.grade >= Grade::beyond_worst) return false;
     if (as_mean.grade == Grade::beyond_typical && !as_mean.marginal() &&
         looks_independent(device, as_mean, out_alone, on_device)) {

@@ -11,14 +11,9 @@ namespace {
 constexpr double kRoundings = 5;
 
 double largest_live_value(Device& device, const Problem& problem, const TensorView& v) {
-  const Tensor values = device.to_host(v);
-  for (const RowBlock& block : unused_blocks(problem, Role::v)) {
-    const TensorView unused = block.of(values.view);
-    for (int64_t i = 0; i < unused.count(); ++i) unused.set(unflatten(i, unused.size), 0);
-  }
   double largest = 0;
-  for (int64_t i = 0; i < v.count(); ++i)
-    largest = std::max(largest, std::abs(load(values.view.data, v.dtype, i)));
+  for (const RowBlock& block : live_blocks(problem, Role::v))
+    largest = std::max(largest, device.largest(block.of(v)));
   return largest;
 }
 
@@ -27,10 +22,9 @@ double largest_live_value(Device& device, const Problem& problem, const TensorVi
 void allow_for_merges(Device& device, Problem problem, const Tensors& tensors, ErrorModel model,
                       Comparison& comparison) {
   if (comparison.typical.count + comparison.worst.count == 0 || comparison.non_finite > 0) return;
-  // A pool of pages may be mapped only where it is used.
-  const TensorView v = tensors[Role::v];
-  if (is_scaled(problem.dtype) || (problem.paged() && !device.is_mapped(v.data, v.span_bytes()))) return;
-  const double room = kRoundings * unit_roundoff(DType::f32) * largest_live_value(device, problem, v);
+  if (is_scaled(problem.dtype)) return;
+  const double room =
+      kRoundings * unit_roundoff(DType::f32) * largest_live_value(device, problem, tensors[Role::v]);
   const auto may_fit = [room](const Excess& excess) {
     return excess.count == 0 || std::abs(excess.actual - excess.expected) * (1 - 1 / excess.ratio) <= room;
   };

@@ -18,7 +18,6 @@ bool is_summed(const Problem& problem, int axis) {
 
 /// Sequences of a ragged batch share rows and pages, so only its heads are cut apart.
 bool has_separate_entries(const Problem& problem) { return !problem.ragged() && !is_summed(problem, kBatch); }
-int64_t separate_entries(const Problem& problem) { return has_separate_entries(problem) ? problem.batch : 1; }
 
 Part make_part(const Problem& whole, int64_t entry, int64_t entries, int64_t kv_head, int64_t kv_heads) {
   Part part{whole, kv_head};
@@ -68,6 +67,12 @@ Tensors Part::cut(const Tensors& whole) const {
   return part;
 }
 
+int64_t separate_entries(const Problem& problem) { return has_separate_entries(problem) ? problem.batch : 1; }
+
+Part one_head(const Problem& problem, int64_t entry, int64_t kv_head) {
+  return make_part(problem, entry, 1, kv_head, 1);
+}
+
 int64_t result_elements(const Problem& problem) {
   int64_t elements = 0;
   for (const Role role : kOutputs) elements += problem.uses(role) ? count_of(problem.shape_of(role)) : 0;
@@ -99,7 +104,7 @@ std::vector<Part> sample(const Problem& problem, uint64_t seed) {
   std::vector<Part> parts;
   for (const int64_t head :
        std::set<int64_t>{0, random.between(0, heads - 1), random.between(heads / 2, heads - 1), heads - 1}) {
-    const Part whole = make_part(problem, head / problem.kv_heads, 1, head % problem.kv_heads, 1);
+    const Part whole = one_head(problem, head / problem.kv_heads, head % problem.kv_heads);
     for (const Part& rows : sample_rows(whole, random)) parts.push_back(rows);
   }
   return parts;

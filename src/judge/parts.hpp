@@ -16,6 +16,9 @@ struct Part {
   Tensors cut(const Tensors& whole) const;
 };
 
+/// Into how many entries the batch can be cut, and one KV head of one of them.
+int64_t separate_entries(const Problem& problem);
+Part one_head(const Problem& problem, int64_t entry, int64_t kv_head);
 /// The elements of all results.
 int64_t result_elements(const Problem& problem);
 /// Parts that cover the problem, each with at most `most_elements` results if one KV head allows it.

@@ -202,10 +202,12 @@ Assessment assess_either_alignment(Assessor& assessor, SavedCase& saved, const A
 
 void judge_results(Device& device, SavedCase& saved, const StoredOptions& options, Report& report) {
   Assessor assessor(device);
-  const Assessment assessment = assess_either_alignment(
-      assessor, saved,
-      {.on_device = options.on_device, .sampled = options.sampled, .sample_seed = options.sample_seed},
-      report);
+  const Assessment assessment = assess_either_alignment(assessor, saved,
+                                                        {.on_device = options.on_device,
+                                                         .sampled = options.sampled,
+                                                         .sample_seed = options.sample_seed,
+                                                         .screened = !options.exact},
+                                                        report);
   const Problem problem = problem_to_judge(saved);
   report.coverage.forward.judged += saved.tensors[Role::out] || saved.tensors[Role::lse] ? 1 : 0;
   report.coverage.backward.judged += problem.backward ? 1 : 0;

@@ -13,6 +13,7 @@ struct StoredOptions {
   bool needs_layout = false;    ///< A kernel will run on the inputs, so their layout always matters.
   bool kernel_follows = false;  ///< That run will judge what the stored results leave open.
   bool mean_will_do = false;    ///< The inputs are a program's own, and need not tell out from a mean of V.
+  bool exact = false;           ///< Every element goes through the reference, and none through the screen.
   std::span<const SavedCall> others;  ///< Calls saved with this one, which may settle its layout.
 };
 

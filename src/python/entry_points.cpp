@@ -62,19 +62,32 @@ SavedCase case_of(const json& request) {
   return make_call(request.at("source"), values, read_options_of(request)).readings.front();
 }
 
-/// Works on the caller's stream, and so after whatever is still computing the tensors.
-std::unique_ptr<Device> device_of(const json& request) {
+struct OpenDevice {
+  std::unique_ptr<Device> device;
+  void* stream = nullptr;
+  std::string description;
+};
+
+/// Works on the caller's stream, and so after whatever is still computing the tensors. A thread keeps its
+/// last device, since opening one takes longer than many a verdict.
+OpenDevice& device_of(const json& request) {
+  thread_local OpenDevice last;
   const DeviceId id = parse_device(request.at("device").get<std::string>());
-  return id.is_cuda() ? open_device(id, address_of(request.at("stream"))) : open_device(id);
+  void* const stream = address_of(request.at("stream"));
+  if (!last.device || last.device->id() != id || last.stream != stream) {
+    last = {id.is_cuda() ? open_device(id, stream) : open_device(id), stream};
+    last.description = last.device->description();
+  }
+  return last;
 }
 
 std::string judge(const json& request) {
   SavedCase saved = case_of(request);
-  const auto device = device_of(request);
+  const auto& [device, stream, description] = device_of(request);
   Report report{.command = "check", .subject = request.at("source")};
   report.strict = request.at("strict");
-  report.environment["device"] = device->description();
-  judge_stored(*device, saved, {.on_device = device->id().is_cuda()}, report);
+  report.environment["device"] = description;
+  judge_stored(*device, saved, {.on_device = device->id().is_cuda(), .exact = request.at("exact")}, report);
   return render_json(report);
 }
 
@@ -82,7 +95,7 @@ void save(const json& request, const char* path) {
   const SavedCase saved = case_of(request);
   CaseContents contents{.problem = saved.problem, .tensors = saved.tensors, .origins = saved.origins};
   contents.align_stated = saved.align_stated;
-  const auto device = device_of(request);
+  const auto& device = device_of(request).device;
   std::vector<Tensor> copies;
   for (TensorView& view : contents.tensors.items) {
     if (!view || !device->id().is_cuda()) continue;

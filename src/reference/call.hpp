@@ -161,6 +161,12 @@ struct Unit {
   }
 };
 
+/// Whether a score is the scaled product, and the band the whole mask.
+bool is_plain(const Problem& problem, const CompiledProgram& code);
+/// Without results. It points into its arguments.
+Call describe_call(const Problem& problem, std::span<const Sequence> sequences, const Tensors& inputs,
+                   const ErrorModel& model, const Program& program, const CompiledProgram& code);
+
 /// Each back end fills the rows of the results that belong to a sequence. The tensors of `call` are in the
 /// device's memory, and its tables in the host's.
 void compute_on_cpu(const Call& call);

@@ -75,9 +75,18 @@ Tensors used_inputs(const Problem& problem, const Tensors& inputs) {
   return broadcasting(used);
 }
 
-Call describe_call(const Problem& problem, const Tensors& inputs, const ErrorModel& model,
-                   const Program& program, const CompiledProgram& code) {
+}  // namespace
+
+bool reference::is_plain(const Problem& problem, const CompiledProgram& code) {
+  return code.visible.count + code.score.count == 0 && problem.dropout == 0;
+}
+
+Call reference::describe_call(const Problem& problem, std::span<const Sequence> sequences,
+                              const Tensors& inputs, const ErrorModel& model, const Program& program,
+                              const CompiledProgram& code) {
   return {.inputs = used_inputs(problem, inputs),
+          .sequences = sequences.data(),
+          .block_table = problem.block_table.data(),
           .batch = problem.batch,
           .heads = problem.heads,
           .kv_heads = problem.kv_heads,
@@ -102,11 +111,9 @@ Call describe_call(const Problem& problem, const Tensors& inputs, const ErrorMod
               model.probability_underflow / std::clamp(std::abs(problem.softmax_scale()), 0x1p-200, 1.0),
           .backward = problem.backward,
           .is_scaled = is_scaled(problem.dtype),
-          .plain = code.visible.count + code.score.count == 0 && problem.dropout == 0 && model.score == 0,
+          .plain = is_plain(problem, code) && model.score == 0,
           .model = model};
 }
-
-}  // namespace
 
 ErrorModel ErrorModel::standard(const Problem& problem) {
   const DType output = problem.dtype_of(Role::out);
@@ -128,17 +135,14 @@ Reference compute_reference(Device& device, const Problem& problem, const Tensor
   Program program = lower(problem);
   if (edit) edit(program);
   const CompiledProgram code(program);
-  Call call = describe_call(problem, inputs, model, program, code);
-  std::vector<Sequence> sequences(problem.batch);
+  const std::vector<Sequence> sequences = problem.sequences();
+  Call call = reference::describe_call(problem, sequences, inputs, model, program, code);
   int64_t live_rows = 0;
   int64_t live_keys = 0;
-  for (int64_t i = 0; i < problem.batch; ++i) {
-    sequences[i] = problem.sequence(i);
-    live_rows += sequences[i].q_len;
-    live_keys += sequences[i].kv_len;
+  for (const Sequence& sequence : sequences) {
+    live_rows += sequence.q_len;
+    live_keys += sequence.kv_len;
   }
-  call.sequences = sequences.data();
-  call.block_table = problem.block_table.data();
 
   Reference reference;
   const bool row_gaps = live_rows < problem.shape_of(Role::q)[kBatch] * call.q_rows;

@@ -1,5 +1,6 @@
 attn_layer(runner
-  SOURCES channel.cpp host.cpp interrupt.cpp messages.cpp output_relay.cpp worker_pool.cpp process.cpp supervisor.cpp worker.cpp
+  SOURCES channel.cpp crew.cpp host.cpp interrupt.cpp messages.cpp output_relay.cpp process.cpp sharing.cpp
+          supervisor.cpp worker.cpp worker_pool.cpp
   USES attn_trial attn_plugin attn_judge ${CMAKE_DL_LIBS}
   PRIVATE spdlog::spdlog)
 # Messages are small, and the JSON library is slow to optimise.

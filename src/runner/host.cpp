@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include <csignal>
+#include <set>
 #include <vector>
 
 #include "runner/worker.hpp"
@@ -50,17 +51,23 @@ int attn_check_host(const AttnHostHooks* hooks) {
   using attn::Message;
   const attn::Channel control(attn::kControlDescriptor);
   fcntl(control.descriptor(), F_SETFD, FD_CLOEXEC);
+  std::set<pid_t> live;  // An order may name a worker that is gone, and whose number is another process's.
   std::vector<pid_t> discarded;
   for (;;) {
     const attn::Channel::Received order = control.receive();
     std::erase_if(discarded, [](pid_t worker) { return waitpid(worker, nullptr, WNOHANG) != 0; });
     if (order.kind == Message::spawn) {
-      control.send(Message::answer, std::to_string(attn::spawn(*hooks, order.enclosed)));
+      const pid_t worker = attn::spawn(*hooks, order.enclosed);
+      if (worker > 0) live.insert(worker);
+      control.send(Message::answer, std::to_string(worker));
     } else if (order.kind == Message::discard) {
-      attn::kill_worker(discarded.emplace_back(std::stoi(order.body)));
+      if (const pid_t worker = std::stoi(order.body); live.erase(worker) > 0)
+        attn::kill_worker(discarded.emplace_back(worker));
     } else if (order.kind == Message::reap) {
-      attn::kill_worker(std::stoi(order.body));
-      control.send(Message::answer, std::to_string(attn::wait_for(std::stoi(order.body))));
+      const pid_t worker = std::stoi(order.body);
+      const bool is_live = live.erase(worker) > 0;
+      if (is_live) attn::kill_worker(worker);
+      control.send(Message::answer, std::to_string(is_live ? attn::wait_for(worker) : SIGKILL));
     } else {
       for (const pid_t worker : std::exchange(discarded, {})) attn::wait_for(worker);
       if (order.kind == Message::closed) _exit(0);

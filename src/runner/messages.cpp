@@ -32,7 +32,7 @@ ATTN_JSON_FIELDS(Limits, batch, heads, group, queries, keys, window, page, no_mo
 ATTN_JSON_FIELDS(Abilities, summary, devices, dtypes, features, guessed, needs, alignment, length_multiple,
                  head_dim_multiple, max_head_dim, backward, limits)
 ATTN_JSON_FIELDS(KernelOptions, kernel, device, layout, axes, call, args, names, shares_names, framework,
-                 scaled, task, lists_launches, requirements, sanitizer_log)
+                 scaled, task, lists_launches, requirements, exact, sanitizer_log)
 ATTN_JSON_FIELDS(Loaded, abilities, device, device_description, free_memory, versions, axes)
 ATTN_JSON_FIELDS(LoadAnswer, versions, axes, requirements, guessed)
 ATTN_JSON_FIELDS(ScriptGoal, code, loud, tensor, index, timeout)

@@ -21,6 +21,7 @@ struct KernelOptions {
   std::string task;             ///< A benchmark's, which says how its solutions are called.
   bool lists_launches = false;  ///< Each call remarks on the GPU kernels that it launches.
   std::vector<std::string> requirements;
+  bool exact = false;
   std::string sanitizer_log;  ///< If set, memory is as a sanitizer needs it, and each call is logged here.
 };
 

@@ -24,6 +24,14 @@ bool is_far(const Trial& trial) {
   return std::ranges::any_of(trial.placements.items, [](const Placement& at) { return at.far_axis >= 0; });
 }
 
+bool is_provoking(const Trial& trial) {
+  constexpr int64_t kPastGrid = 65536;
+  const Problem& p = trial.problem();
+  return trial.placements != PerRole<Placement>{} || trial.own_memory_guard != Guard::none ||
+         !trial.earlier.empty() || p.batch * p.q_len * p.kv_len == 0 ||
+         std::max(p.batch, p.heads) >= kPastGrid;
+}
+
 /// The allocators of frameworks, drivers and the system say so only in words.
 bool says_out_of_memory(const std::string& reason) {
   return std::ranges::any_of(std::array{"memory", "Memory", "ALLOC_FAILED", "bad_alloc"},
@@ -51,22 +59,37 @@ Trial with_absolute_paths(Trial trial) {
 }  // namespace
 
 Supervisor::Supervisor(const KernelOptions& options, const std::string& python, std::optional<double> timeout)
-    : pool_(options, python), timeout_(timeout) {
+    : pool_(std::make_shared<WorkerPool>(options, python)),
+      hosts_python_(needs_python(options.kernel)),
+      timeout_(timeout) {
   worker();
   abilities_ = loaded_.abilities;
-  abilities_.is_function = needs_python(options.kernel) && !options.kernel.starts_with("torch:");
+  abilities_.is_function = hosts_python_ && !options.kernel.starts_with("torch:");
   abilities_.is_ours = options.kernel.starts_with("torch:") || is_shipped(options.kernel);
 }
 
 Supervisor::~Supervisor() {
-  if (worker_) pool_.discard(*worker_);
+  if (worker_) pool_->discard(worker_->id);
+}
+
+std::unique_ptr<Supervisor> Supervisor::make_helper() const {
+  std::unique_ptr<Supervisor> helper(new Supervisor);
+  helper->pool_ = pool_;
+  helper->is_helper_ = true;
+  helper->loaded_ = loaded_;
+  helper->timeout_ = timeout_;
+  return helper;
+}
+
+void Supervisor::discard_workers() {
+  worker_.reset();
+  pool_->discard_all_but(-1);
 }
 
 void Supervisor::reload(const std::string& axes) {
   if (axes == loaded_.axes.at(0)) return;
-  if (worker_) pool_.discard(*worker_);
-  worker_.reset();
-  pool_.set_axes(axes);
+  discard_workers();
+  pool_->set_axes(axes);
   loaded_ = {};
   worker();
   abilities_ = loaded_.abilities;
@@ -76,7 +99,7 @@ void Supervisor::reload(const std::string& axes) {
 Worker& Supervisor::worker() {
   if (!worker_) {
     Loaded again;
-    worker_ = pool_.take(loaded_.device.empty() ? loaded_ : again);
+    worker_ = pool_->take(loaded_.device.empty() ? loaded_ : again);
     worker_used_ = false;
   }
   return *worker_;
@@ -84,7 +107,7 @@ Worker& Supervisor::worker() {
 
 void Supervisor::restart() {
   if (!worker_ || !worker_used_) return;
-  pool_.discard(*worker_);
+  pool_->discard(worker_->id);
   worker_.reset();
 }
 
@@ -95,21 +118,57 @@ std::vector<Trial> Supervisor::history() const {
 Observation Supervisor::run(const Trial& trial) {
   if (const auto limit = broken_limit(abilities_, trial))
     return {.outcome = Outcome::skipped, .reason = *limit};
+  bool lost_solitude = false;
+  Observation observation = run_once(trial, lost_solitude);
+  if (observation.out_of_memory && is_helper_) throw Inconclusive(observation.reason);
+  const bool was_crowded = observation.out_of_memory
+                               ? makes_room()
+                               : lost_solitude && observation.passed() && !observation.finding;
+  if (!was_crowded) return observation;
+  const double compiled = observation.compile_seconds;
+  observation = run_once(trial, lost_solitude);
+  observation.compile_seconds += compiled;
+  return observation;
+}
+
+bool Supervisor::makes_room() {
+  if (hold_helpers_) hold_helpers_();
+  if (!pool_->discard_all_but(worker_ ? worker_->id : -1)) return false;
+  pool_->settle();
+  return true;
+}
+
+Observation Supervisor::run_once(const Trial& trial, bool& lost_solitude) {
   const Stopwatch watch;
-  if (bytes_of(trial) > 1 << 30) pool_.settle();
+  const bool is_large = bytes_of(trial) > kLargeTrialBytes;
+  if (is_large) pool_->settle();
   const bool fresh = !worker_used_ || !worker_;
+  const pid_t id = worker().id;
+  const double started = watch.seconds();
+  Sharing& sharing = pool_->sharing();
+  std::optional<Sharing::Hazard> hazard;
+  if (sharing.may_fault(is_provoking(trial))) hazard.emplace(sharing);
+  const bool wants_solitude = trial.alone || trial.reruns.count > 0 || is_large;
+  std::optional<Sharing::Alone> alone;
+  if (wants_solitude) alone.emplace(sharing, id);
+  const double waited = watch.seconds();
   worker().channel.send(Message::run, encode(with_absolute_paths(trial)));
   // The host imports slow modules before it forks the second worker, and a user's module may compile.
-  if (fresh) compile_seconds_ += std::max(watch.seconds() - kUsualStart, 0.0);
+  if (fresh) compile_seconds_ += std::max(started - kUsualStart, 0.0);
   if (!std::exchange(worker_used_, true)) history_.clear();
   history_.insert(history_.end(), trial.earlier.begin(), trial.earlier.end());
   history_.push_back(trial);
   while (history_.size() > kLongestHistory) history_.pop_front();
 
-  Observation observation = await(trial);
-  spdlog::debug("{:.1f} ms, {:.1f} compiling, {} worker, {}: {}: {}", 1e3 * watch.seconds(),
-                1e3 * observation.compile_seconds, fresh ? "new" : "same", trial.probe,
-                describe(trial.problem()),
+  Observation observation = await(trial, alone);
+  // With no helpers, there were none to crowd it.
+  lost_solitude = wants_solitude && !alone && !is_large && (is_helper_ || hold_helpers_);
+  alone.reset();
+  hazard.reset();
+  if (observation.fatal && observation.finding && on_gpu()) sharing.note_fault(is_provoking(trial));
+  spdlog::debug("{:.1f} ms, {:.1f} waiting, {:.1f} compiling, {} {}, {}: {}: {}", 1e3 * watch.seconds(),
+                1e3 * waited, 1e3 * observation.compile_seconds, fresh ? "new" : "same",
+                is_helper_ ? "helper" : "worker", trial.probe, describe(trial.problem()),
                 observation.finding ? observation.finding->message : observation.reason);
   observation.out_of_memory =
       observation.outcome == Outcome::undecided && says_out_of_memory(observation.reason);
@@ -119,7 +178,8 @@ Observation Supervisor::run(const Trial& trial) {
         std::max(0.9 * recent_seconds_, observation.kernel_seconds - observation.compile_seconds);
   if (observation.fatal) restart();
   // What stood in the way may have been left by the worker's earlier calls.
-  if (observation.fatal && observation.outcome == Outcome::undecided && !fresh) return run(trial);
+  if (observation.fatal && observation.outcome == Outcome::undecided && !fresh)
+    return run_once(trial, lost_solitude);
   return observation;
 }
 
@@ -131,7 +191,7 @@ double Supervisor::timeout_for(const Trial& trial) const {
   return patience_ == Patience::brief ? std::min(usual, 1 + 10 * recent_seconds_ + for_the_work) : usual;
 }
 
-Observation Supervisor::await(const Trial& trial) {
+Observation Supervisor::await(const Trial& trial, std::optional<Sharing::Alone>& alone) {
   const double timeout = timeout_for(trial);
   // On a GPU the driver may compile a module inside the first launch, which it does not tell us.
   const double until_launched = on_gpu() && !timeout_ && patience_ != Patience::brief
@@ -143,7 +203,13 @@ Observation Supervisor::await(const Trial& trial) {
   double patience = kNever;
   double compiling = 0;
   for (;;) {
-    const Channel::Received message = worker().channel.receive(patience);
+    Channel::Received message{Message::timed_out};
+    // Time for which another worker has stopped this one does not count.
+    for (double left = patience; left > 0 && message.kind == Message::timed_out;) {
+      const double stopped = pool_->sharing().stopped_seconds();
+      message = worker().channel.receive(left);
+      left = alone ? 0 : pool_->sharing().stopped_seconds() - stopped;
+    }
     switch (message.kind) {
       case Message::forward:
       case Message::backward:
@@ -159,6 +225,7 @@ Observation Supervisor::await(const Trial& trial) {
         break;
       case Message::compiling:
         compiling += std::stod(message.body);
+        alone.reset();
         break;
       case Message::answer: {
         auto observation = decode<Observation>(message.body);
@@ -184,7 +251,7 @@ Observation Supervisor::await(const Trial& trial) {
 }
 
 Observation Supervisor::lose_worker(std::optional<Pass> pass) {
-  const Ending ending = pool_.reap(worker());
+  const Ending ending = pool_->reap(worker().id);
   worker_.reset();
   if (!pass || ending.signal == SIGKILL) {
     const char* cause = ending.signal == SIGKILL ? ", as when memory runs out" : " outside the kernel";

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <functional>
+
 #include "runner/worker_pool.hpp"
 #include "trial/runner.hpp"
 
@@ -14,6 +16,9 @@ class Supervisor final : public Runner {
   Supervisor(const Supervisor&) = delete;
   Supervisor& operator=(const Supervisor&) = delete;
   ~Supervisor() override;
+  /// One more for the same kernel and device, for another thread. Where memory is short, it throws
+  /// Inconclusive.
+  std::unique_ptr<Supervisor> make_helper() const;
 
   Observation run(const Trial& trial) override;
   void restart() override;
@@ -25,17 +30,31 @@ class Supervisor final : public Runner {
   double compile_seconds() const override { return compile_seconds_; }
 
   const Loaded& loaded() const { return loaded_; }
+  Patience patience() const { return patience_; }
+  bool hosts_python() const { return hosts_python_; }
+  WorkerPool& pool() const { return *pool_; }
+  /// `hold` makes the helpers idle, so that their workers' memory can be taken.
+  void on_shortage(std::function<void()> hold) { hold_helpers_ = std::move(hold); }
+  /// The spare ones and the helpers' too. The helpers must be idle.
+  void discard_workers();
   /// Loads a Python function anew with other axes, and forgets what was learned of it.
   void reload(const std::string& axes);
   Dump dump(const Trial& trial, const DumpRequest& request);
 
  private:
+  Supervisor() = default;
   Worker& worker();
-  Observation await(const Trial& trial);
+  Observation run_once(const Trial& trial, bool& lost_solitude);
+  bool makes_room();
+  /// Gives up `alone` if the kernel begins to compile.
+  Observation await(const Trial& trial, std::optional<Sharing::Alone>& alone);
   Observation lose_worker(std::optional<Pass> pass);
   double timeout_for(const Trial& trial) const;
 
-  WorkerPool pool_;
+  std::shared_ptr<WorkerPool> pool_;
+  bool is_helper_ = false;
+  bool hosts_python_ = false;
+  std::function<void()> hold_helpers_;
   std::optional<Worker> worker_;
   bool worker_used_ = false;
   Loaded loaded_;

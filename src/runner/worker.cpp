@@ -113,7 +113,8 @@ void serve(const Channel& channel, const AttnHostHooks& hooks) {
   }
   const std::unique_ptr<Device> device = open_device(id);
   Reporter reporter(channel, options.sanitizer_log);
-  Instrument instrument(*device, kernel, abilities, reporter, !options.sanitizer_log.empty());
+  Instrument instrument(*device, kernel, abilities, reporter,
+                        {!options.sanitizer_log.empty(), options.exact});
   reporter.send(Message::answer, encode(Loaded{abilities, name_of(id), device->description(),
                                                device->free_memory(), answer.versions, answer.axes}));
 

@@ -8,6 +8,7 @@
 
 #include "core/error.hpp"
 #include "plugin/loader.hpp"
+#include "runner/interrupt.hpp"
 
 namespace attn {
 
@@ -25,43 +26,62 @@ WorkerPool::WorkerPool(KernelOptions options, const std::string& python) : optio
 }
 
 WorkerPool::~WorkerPool() {
-  for (const Worker& spare : spares_) discard(spare);
+  discard_all_but(-1);
   control_ = Channel();
-  host_->wait_for(taken_ > 0 ? 5 : 0);  // It waits for its workers, so that none outlives the command.
+  // It waits for its workers, so that none outlives the command. They are killed already.
+  host_->wait_for(taken_ > 0 && !is_interrupted() ? 5 : 0);
 }
 
-int WorkerPool::ask(Message kind, const std::string& body, const Channel* enclosed) const {
+int WorkerPool::ask(Message kind, const std::string& body, const Channel* enclosed) {
+  const std::scoped_lock lock(mutex_);
   control_.send(kind, body, enclosed);
-  const Channel::Received answer = control_.receive();
+  Channel::Received answer;
+  for (++unanswered_; unanswered_ > 0; --unanswered_) answer = control_.receive();
   if (answer.kind != Message::answer)
     throw Inconclusive("the process that hosts the kernel has ended; its output is above");
   return answer.body.empty() ? 0 : std::stoi(answer.body);
 }
 
-Worker WorkerPool::start() const {
-  auto [ours, theirs] = Channel::make_pair();
-  Worker worker{ask(Message::spawn, {}, &theirs), std::move(ours)};
-  if (worker.id <= 0) throw Inconclusive("cannot start a worker process");
-  worker.channel.send(Message::load, encode(options_));
-  return worker;
+void WorkerPool::start_spares(size_t count) {
+  while (spares_.size() < count) {
+    auto [ours, theirs] = Channel::make_pair();
+    const pid_t id = ask(Message::spawn, {}, &theirs);
+    if (id <= 0) throw Inconclusive("cannot start a worker process");
+    sharing_.enter(id);
+    ours.send(Message::load, encode(options_));
+    spares_.push_back({id, std::move(ours)});
+  }
+}
+
+// A GPU context takes most of a second to make.
+void WorkerPool::keep_spares() {
+  const std::scoped_lock lock(mutex_);
+  if (options_.device.starts_with("cuda") && options_.sanitizer_log.empty())
+    start_spares(std::clamp(std::thread::hardware_concurrency() / 4, 1U, 4U));
 }
 
 Worker WorkerPool::take(Loaded& loaded) {
-  // A GPU context takes most of a second to make, and a kernel that has faulted once will do so again.
-  const bool keeps_spares =
-      taken_ > 0 && options_.device.starts_with("cuda") && options_.sanitizer_log.empty();
-  const size_t spares = keeps_spares ? std::min(std::thread::hardware_concurrency() / 4, 3U) : 0;
-  while (spares_.size() <= spares) spares_.push_back(start());
-  const Channel::Received answer = spares_.front().channel.receive();
+  std::unique_lock lock(mutex_);
+  start_spares(1);
   Worker worker = std::move(spares_.front());
   spares_.pop_front();
+  Channel::Received answer;
+  try {
+    if (taken_ > 0) keep_spares();  // A kernel that has needed a new worker will do so again.
+    lock.unlock();
+    answer = worker.channel.receive();
+  } catch (const Inconclusive&) {
+    discard(worker.id);
+    throw;
+  }
   if (answer.kind == Message::answer) {
     loaded = decode<Loaded>(answer.body);
+    lock.lock();
     options_.device = loaded.device;
     ++taken_;
     return worker;
   }
-  const Ending ending = reap(worker);
+  const Ending ending = reap(worker.id);
   if (answer.kind == Message::inconclusive) throw Inconclusive(answer.body);
   if (answer.kind == Message::input_error) throw InputError(answer.body);
   throw InputError(
@@ -69,19 +89,31 @@ Worker WorkerPool::take(Loaded& loaded) {
 }
 
 void WorkerPool::set_axes(const std::string& axes) {
+  const std::scoped_lock lock(mutex_);
   options_.axes = axes;
-  for (const Worker& spare : std::exchange(spares_, {})) discard(spare);
   taken_ = 0;
 }
 
-void WorkerPool::discard(const Worker& worker) const {
-  control_.send(Message::discard, std::to_string(worker.id));
+void WorkerPool::discard(pid_t worker) {
+  sharing_.leave(worker);
+  const std::scoped_lock lock(mutex_);
+  control_.send(Message::discard, std::to_string(worker));
 }
 
-Ending WorkerPool::reap(const Worker& worker) const {
-  return Ending::from_wait_status(ask(Message::reap, std::to_string(worker.id)));
+bool WorkerPool::discard_all_but(pid_t worker) {
+  const std::scoped_lock lock(mutex_);
+  std::set<pid_t> others = sharing_.workers();
+  others.erase(worker);
+  spares_.clear();
+  for (const pid_t other : others) discard(other);
+  return !others.empty();
 }
 
-void WorkerPool::settle() const { ask(Message::settle); }
+Ending WorkerPool::reap(pid_t worker) {
+  sharing_.leave(worker);
+  return Ending::from_wait_status(ask(Message::reap, std::to_string(worker)));
+}
+
+void WorkerPool::settle() { ask(Message::settle); }
 
 }  // namespace attn

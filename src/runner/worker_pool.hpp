@@ -6,6 +6,7 @@
 #include "runner/messages.hpp"
 #include "runner/output_relay.hpp"
 #include "runner/process.hpp"
+#include "runner/sharing.hpp"
 
 namespace attn {
 
@@ -17,7 +18,7 @@ struct Worker {
   Channel channel;
 };
 
-/// Supplies workers that have loaded the kernel, and disposes of them.
+/// Supplies workers that have loaded the kernel, and disposes of them. Any thread may use it.
 class WorkerPool {
  public:
   WorkerPool(KernelOptions options, const std::string& python);
@@ -27,21 +28,29 @@ class WorkerPool {
 
   /// Throws InputError or Inconclusive if the kernel cannot be loaded.
   Worker take(Loaded& loaded);
-  /// For the workers that are taken from now on.
+  /// For the workers that are started from now on.
   void set_axes(const std::string& axes);
-  void discard(const Worker& worker) const;
-  Ending reap(const Worker& worker) const;
+  /// From now on some workers load the kernel in advance, if it runs on a GPU.
+  void keep_spares();
+  void discard(pid_t worker);
+  /// Returns whether there were any.
+  bool discard_all_but(pid_t worker);
+  Ending reap(pid_t worker);
   /// Waits until the discarded workers have given back their memory.
-  void settle() const;
+  void settle();
+  Sharing& sharing() { return sharing_; }
 
  private:
-  Worker start() const;
-  int ask(Message kind, const std::string& body = {}, const Channel* enclosed = nullptr) const;
+  void start_spares(size_t count);
+  int ask(Message kind, const std::string& body = {}, const Channel* enclosed = nullptr);
 
+  std::recursive_mutex mutex_;
   KernelOptions options_;
   OutputRelay relay_;
   Channel control_;
+  int unanswered_ = 0;  ///< Questions to the host. An interrupt leaves some.
   std::optional<Process> host_;
+  Sharing sharing_;
   std::deque<Worker> spares_;  ///< Loading the kernel meanwhile.
   int64_t taken_ = 0;
 };

@@ -55,7 +55,7 @@ std::optional<OwnMemory::Overrun> OwnMemory::settle() {
 }
 
 void OwnMemory::check(Allocation& allocation) {
-  const auto write = allocation.region.find_stray_write(device_);
+  const auto write = Region::find_stray_writes(device_, std::array<const Region*, 1>{&allocation.region})[0];
   if (write && !overrun_) overrun_ = {allocation.bytes, *write};
   allocation.checked = true;
 }

@@ -65,17 +65,26 @@ void Region::fill(Device& device, uint8_t byte) {
   filled_with_ = byte;
 }
 
-std::optional<StrayWrite> Region::find_stray_write(Device& device) const {
-  if (pieces_.empty()) return std::nullopt;
-  const std::span<std::byte> after{storage_.end(), pieces_.back().end()};
-  if (const ChangedBytes changed = device.find_changed(after, filled_with_); changed.count > 0) {
-    return StrayWrite{changed.count, changed.first + 1};
+std::vector<std::optional<StrayWrite>> Region::find_stray_writes(Device& device,
+                                                                 std::span<const Region* const> regions) {
+  std::vector<FilledBytes> margins;
+  for (const Region* region : regions) {
+    const auto& pieces = region->pieces_;
+    const std::span<std::byte> storage = region->storage_;
+    margins.push_back(
+        {{storage.end(), pieces.empty() ? storage.end() : pieces.back().end()}, region->filled_with_});
+    margins.push_back(
+        {{pieces.empty() ? storage.begin() : pieces.front().begin(), storage.begin()}, region->filled_with_});
   }
-  const std::span<std::byte> before{pieces_.front().begin(), storage_.begin()};
-  if (const ChangedBytes changed = device.find_changed(before, filled_with_); changed.count > 0) {
-    return StrayWrite{changed.count, changed.last - std::ssize(before)};
+  const std::vector<ChangedBytes> changed = device.find_changed_in(margins);
+  std::vector<std::optional<StrayWrite>> writes(regions.size());
+  for (size_t i = 0; i < regions.size(); ++i) {
+    const ChangedBytes& after = changed[2 * i];
+    const ChangedBytes& before = changed[2 * i + 1];
+    if (before.count > 0) writes[i] = {before.count, before.last - std::ssize(margins[2 * i + 1].bytes)};
+    if (after.count > 0) writes[i] = {after.count, after.first + 1};
   }
-  return std::nullopt;
+  return writes;
 }
 
 int64_t Region::count_changed(Device& device) const {

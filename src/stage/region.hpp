@@ -34,8 +34,9 @@ class Region {
 
   /// Fills the storage and its margins.
   void fill(Device& device, uint8_t byte);
-  /// Looks at the margins.
-  std::optional<StrayWrite> find_stray_write(Device& device) const;
+  /// Looks at the margins of each.
+  static std::vector<std::optional<StrayWrite>> find_stray_writes(Device& device,
+                                                                  std::span<const Region* const> regions);
   /// Looks at the storage too, for a caller that has filled its elements again.
   int64_t count_changed(Device& device) const;
   void set_read_only(bool read_only);

@@ -138,10 +138,16 @@ void Stage::set_read_only(bool read_only) {
 }
 
 std::optional<Finding> Stage::find_stray_write(std::span<const Role> roles) {
+  std::vector<Role> used;
+  std::vector<const Region*> regions;
   for (const Role role : roles) {
-    if (!in_use_[role] || exact_) continue;
+    if (in_use_[role] && !exact_) used.push_back(role), regions.push_back(&region(role));
+  }
+  const std::vector<std::optional<StrayWrite>> writes = Region::find_stray_writes(device_, regions);
+  for (size_t i = 0; i < used.size(); ++i) {
+    const Role role = used[i];
     Finding finding{.code = Code::out_of_bounds, .tensor = std::string(name_of(role))};
-    if (const auto write = region(role).find_stray_write(device_)) {
+    if (const auto& write = writes[i]) {
       finding.message = fmt::format("the kernel writes {} of {}", describe(*write), finding.tensor);
       finding.key = write->distance > 0 ? "end" : "start";
       return finding;

@@ -1,4 +1,4 @@
 attn_layer(triage COLD
-  SOURCES casebook.cpp causes.cpp confirm.cpp failure.cpp folding.cpp isolate.cpp lab.cpp naming.cpp resize.cpp
+  SOURCES briefing.cpp casebook.cpp causes.cpp confirm.cpp failure.cpp folding.cpp isolate.cpp lab.cpp naming.cpp resize.cpp
           shrink.cpp traits.cpp
   USES attn_trial attn_probes attn_explore attn_report)

@@ -77,15 +77,36 @@ bool is_flaky(const Failure& failure, const Plain& plain) {
 
 }  // namespace
 
-Observation Casebook::examine(Trial& trial) {
+double Casebook::effort() const {
   const auto spoils_values = [](const Entry& entry) {
     return entry.failure.observation.failed() && entry.failure.symptom().manner == Manner::values;
   };
-  if (lab_.simplifies())
-    trial.effort = std::ranges::any_of(entries_, spoils_values) ? kEffortOnSight : kEffortInStudy;
-  Observation observation = lab_.examine(trial);
+  return std::ranges::any_of(entries_, spoils_values) ? kEffortOnSight : kEffortInStudy;
+}
+
+Briefing Casebook::briefing() const {
+  Briefing briefing{lab_.plain(), lab_.shortcuts(), effort()};
+  for (const Entry& entry : entries_) {
+    const Manner manner = entry.failure.symptom().manner;
+    if (manner == Manner::hang || manner == Manner::fault) briefing.fatal.push_back(entry.failure);
+  }
+  return briefing;
+}
+
+Observation Casebook::examine(Trial& trial, const Examined* ahead) {
+  if (lab_.simplifies()) trial.effort = effort();
+  const Observation* seen = ahead != nullptr && ahead->observation ? &*ahead->observation : nullptr;
+  const bool stands =
+      seen != nullptr && (!seen->finding || seen->fatal ||
+                          (ahead->effort == trial.effort && ahead->shortcuts == lab_.shortcuts()));
+  Observation observation = lab_.examine(trial, stands ? seen : nullptr);
+  // It may have needed that worker's earlier calls.
+  const bool was_lost = seen != nullptr && !stands && seen->failed() && !observation.finding;
+  if (was_lost) observation = lab_.examine(trial, seen);
+  history_elsewhere_ = stands || was_lost ? std::optional(ahead->history) : std::nullopt;
   const bool hangs = observation.finding && observation.finding->code == Code::hang;
-  if (hangs && doom_of(trial, false) == nullptr) observation = confirm_hang(lab_, trial, observation);
+  if (hangs && briefing().doom_of(trial, false) == nullptr)
+    observation = confirm_hang(lab_, trial, observation);
   if (is_another_dtype(trial, observation))
     return {.outcome = Outcome::refused, .reason = observation.finding->message};
   const bool raises = observation.finding && observation.finding->code == Code::exception;
@@ -110,7 +131,7 @@ Casebook::Entry* Casebook::consider(const Trial& trial, const Observation& obser
   Failure failure{.trial = trial, .observation = observation};
   failure.trial.judged = true;
   try {
-    std::vector<Trial> history = lab_.runner().history();
+    std::vector<Trial> history = history_elsewhere_ ? *history_elsewhere_ : lab_.runner().history();
     if (Entry* known = attribute(failure)) {
       ++known->occurrences;
       return nullptr;
@@ -314,19 +335,6 @@ Casebook::Entry* Casebook::add(Entry entry) {
   return &entries_.emplace_back(std::move(entry));
 }
 
-const Casebook::Entry* Casebook::doom_of(const Trial& trial, bool or_fault) const {
-  const auto known = std::ranges::find_if(entries_, [&](const Entry& entry) {
-    const Failure& failure = entry.failure;
-    const std::optional<Trait> blamed = failure.blamed();
-    if (!has_all(trial, failure.needs, lab_.plain())) return false;
-    if (failure.symptom().manner == Manner::hang) return true;
-    if (!or_fault || failure.symptom().manner != Manner::fault || !blamed) return false;
-    const std::vector<Role> holders = holders_of(*blamed, trial, lab_.plain());
-    return failure.culprits.empty() || std::ranges::find_first_of(holders, failure.culprits) != holders.end();
-  });
-  return known == entries_.end() ? nullptr : &*known;
-}
-
 void Casebook::fold() {
   for (Entry& entry : entries_) is_excused(entry.failure);
   // The latest go first, so that a fault keeps the case that first showed it.
@@ -342,17 +350,23 @@ void Casebook::fold() {
   }
 }
 
-void Casebook::shrink_each(double seconds, const std::function<void(const Entry&)>& starting) {
+std::vector<std::function<void(Runner&)>> Casebook::shrinkers(double seconds) {
+  std::vector<std::function<void(Runner&)>> jobs;
   for (Entry& entry : entries_) {
     if (entry.failure.settled) continue;
-    starting(entry);
     std::vector<std::vector<Trait>> foreign;
     for (const Entry& other : entries_) {
       if (&other != &entry && other.failure.observation.failed()) foreign.push_back(other.failure.needs);
     }
-    lab_.simplify_soundly(entry.failure, [&] { shrink(lab_, entry.failure, seconds, foreign); });
-    confirm_cause(lab_, entry.failure);
+    jobs.emplace_back([&entry, foreign, seconds, known = lab_](Runner& runner) {
+      Lab lab = known.on(runner);
+      Failure failure = entry.failure;
+      lab.simplify_soundly(failure, [&] { shrink(lab, failure, seconds, foreign); });
+      confirm_cause(lab, failure);
+      entry.failure = std::move(failure);
+    });
   }
+  return jobs;
 }
 
 }  // namespace attn

@@ -3,6 +3,7 @@
 #include <functional>
 #include <list>
 
+#include "triage/briefing.hpp"
 #include "triage/lab.hpp"
 
 namespace attn {
@@ -20,23 +21,24 @@ class Casebook {
   explicit Casebook(Lab& lab) : lab_(lab) {}
 
   /// Runs a trial. A timeout counts as a hang only once it is confirmed, and an exception in a dtype that the
-  /// kernel never takes is a refusal.
-  Observation examine(Trial& trial);
+  /// kernel never takes is a refusal. What was seen `ahead` stands if the trial would be judged just so now.
+  Observation examine(Trial& trial, const Examined* ahead = nullptr);
   /// For the trial that has just run. Returns its entry if the fault is new. An interrupt leaves the failure
   /// entered as it is.
   Entry* consider(const Trial& trial, const Observation& observation, int64_t number);
-  /// The known hang, or with `or_fault` device fault, that the trial would only meet again.
-  const Entry* doom_of(const Trial& trial, bool or_fault) const;
+  Briefing briefing() const;
 
   /// Drops the failures that a shortcut or another failure, found since, explains.
   void fold();
-  /// Shrinks each failure for up to `seconds`.
-  void shrink_each(double seconds, const std::function<void(const Entry&)>& starting);
+  /// A job for each failure that is not settled, in their order, which shrinks it for up to `seconds`. They
+  /// may run side by side.
+  std::vector<std::function<void(Runner&)>> shrinkers(double seconds);
 
   std::list<Entry>& entries() { return entries_; }
   const std::list<Entry>& entries() const { return entries_; }
 
  private:
+  double effort() const;
   bool is_another_dtype(const Trial& trial, const Observation& observation);
   Entry* attribute(Failure& sighting);
   Entry* stale_read_behind(const Failure& race);
@@ -49,6 +51,7 @@ class Casebook {
 
   Lab& lab_;
   std::list<Entry> entries_;
+  std::optional<std::vector<Trial>> history_elsewhere_;  ///< Of the last trial, if another worker ran it.
   uint32_t taken_dtypes_ = 0;
 };
 

@@ -40,11 +40,18 @@ Attempt compare(const Failure& failure, const Observation& observation, Likeness
 
 }  // namespace
 
-Observation Lab::examine(Trial& trial) {
+Lab Lab::on(Runner& runner) const {
+  Lab lab = *this;
+  lab.runner_ = &runner;
+  return lab;
+}
+
+Observation Lab::examine(Trial& trial, const Observation* seen) {
   for (const Cause cause : shortcuts_) {
     if (std::ranges::count(trial.shortcuts, cause) == 0) trial.shortcuts.push_back(cause);
   }
-  Observation observation = trial.judged ? attn::examine(runner_, trial) : runner_.run(trial);
+  const auto run = [&] { return trial.judged ? attn::examine(*runner_, trial) : runner_->run(trial); };
+  Observation observation = seen != nullptr ? *seen : run();
   if (observation.step) trial.subject.edits = *observation.step;
   const std::optional<Cause> cause = observation.finding ? observation.finding->fit : std::nullopt;
   // Beside a wrong output, gradients are no evidence of a shortcut.
@@ -63,16 +70,16 @@ Observation Lab::examine(Trial& trial) {
 
 Observation Lab::examine_changed(Trial& trial) {
   if (!admits(trial)) return {.outcome = Outcome::skipped};
-  if (has_history(trial)) runner_.restart();
+  if (has_history(trial)) runner_->restart();
   trial.sampled = trial.sampled && bytes_of(trial) > 1 << 20;
   return examine(trial);
 }
 
 Attempt Lab::attempt(Failure& failure, Trial changed, Likeness likeness) {
-  if (has_history(failure.trial)) runner_.restart();
+  if (has_history(failure.trial)) runner_->restart();
   Observation observation = with_patience(patience_for(failure), [&] { return examine_changed(changed); });
-  if (is_stateful_ && observation.failed() && !runner_.history().empty()) {
-    runner_.restart();
+  if (is_stateful_ && observation.failed() && !runner_->history().empty()) {
+    runner_->restart();
     observation = with_patience(patience_for(failure), [&] { return examine_changed(changed); });
   }
   const Attempt result = compare(failure, observation, likeness);
@@ -99,14 +106,14 @@ void Lab::simplify_soundly(Failure& failure, const std::function<void()>& simpli
   const Failure before = failure;
   simplify();
   if (is_stateful_ || failure.trial == before.trial || !failure.observation.failed()) return;
-  runner_.restart();
+  runner_->restart();
   if (Failure scratch = failure; attempt(scratch, failure.trial, Likeness::loose) == Attempt::holds) return;
   is_stateful_ = true;
   failure = before;
   simplify();
 }
 
-void Lab::be_generous() { runner_.set_patience(patience_ = Patience::generous); }
+void Lab::be_generous() { runner_->set_patience(patience_ = Patience::generous); }
 
 Patience Lab::patience_for(const Failure& failure) const {
   return failure.symptom().manner == Manner::hang ? Patience::brief : patience_;

@@ -27,9 +27,11 @@ class Lab {
  public:
   /// With `simplifies`, failures lose the options and sizes that they do not need.
   Lab(Runner& runner, bool simplifies, Pins pins = {})
-      : runner_(runner), simplifies_(simplifies), pins_(std::move(pins)) {}
+      : runner_(&runner), simplifies_(simplifies), pins_(std::move(pins)) {}
 
-  Runner& runner() const { return runner_; }
+  /// A copy that works on another runner.
+  Lab on(Runner& runner) const;
+  Runner& runner() const { return *runner_; }
   bool simplifies() const { return simplifies_; }
   const Plain& plain() const { return plain_; }
   void set_plain(const Plain& plain) { plain_ = plain; }
@@ -37,11 +39,11 @@ class Lab {
   const std::vector<Cause>& shortcuts() const { return shortcuts_; }
 
   bool admits(const Trial& trial) const {
-    return pins_.allow(trial.problem()) && !broken_limit(runner_.abilities(), trial);
+    return pins_.allow(trial.problem()) && !broken_limit(runner_->abilities(), trial);
   }
   /// Judges the trial as its probe does. The trial gets the known shortcuts, and a stepwise one ends at the
-  /// step that failed.
-  Observation examine(Trial& trial);
+  /// step that failed. With `seen`, another worker has run it.
+  Observation examine(Trial& trial, const Observation* seen = nullptr);
   /// The same for a trial that triage has changed: in a fresh process if earlier calls could matter, and not
   /// at all outside the pins.
   Observation examine_changed(Trial& trial);
@@ -62,16 +64,16 @@ class Lab {
   auto with_patience(Patience patience, const Work& work) {
     const struct Reset {
       Lab& lab;
-      ~Reset() { lab.runner_.set_patience(lab.patience_); }
+      ~Reset() { lab.runner_->set_patience(lab.patience_); }
     } reset{*this};
-    runner_.set_patience(patience);
+    runner_->set_patience(patience);
     return work();
   }
   /// Once a kernel is known to hang, the trials that study the hang need not each wait as long.
   Patience patience_for(const Failure& failure) const;
 
  private:
-  Runner& runner_;
+  Runner* runner_;
   bool simplifies_;
   Pins pins_;
   Plain plain_;

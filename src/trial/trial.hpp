@@ -120,6 +120,7 @@ struct Trial {
   bool judged = true;           ///< Otherwise the results are not looked at.
   bool gradients_only = false;  ///< Out and LSE are known to be wrong, and are not looked at.
   bool first_entry = false;     ///< The results' hashes cover batch entry 0 alone.
+  bool alone = false;           ///< Other work on the device would hide what it looks for. Not stored.
   std::vector<Trial> earlier;   ///< Calls that come first, with their inputs in the same memory.
 
   GradMode grad_mode = GradMode::enabled;
@@ -152,6 +153,8 @@ Site site_of(const Trial& trial, Role role);
 TensorView view_of(const Trial& trial, Role role);
 /// The bytes that the tensors of a trial occupy.
 int64_t bytes_of(const Trial& trial);
+/// Beyond this, a trial has the device to itself.
+inline constexpr int64_t kLargeTrialBytes = int64_t{1} << 30;
 
 /// The multiply-adds of a problem's passes, roughly.
 double work_of(const Problem& problem);

@@ -43,7 +43,7 @@ std::vector<Finding> findings_of(FakeRunner& runner, std::vector<Trial> trials, 
     casebook.consider(trial, observation, 0);
   }
   casebook.fold();
-  casebook.shrink_each(60, [](const Casebook::Entry&) {});
+  for (const auto& shrink : casebook.shrinkers(60)) shrink(lab.runner());
   casebook.fold();
   std::vector<Finding> findings;
   for (const Casebook::Entry& entry : casebook.entries())

@@ -26,17 +26,27 @@ class AttentionWarning(UserWarning):
 
 
 def assert_attention(
-    q: Tensor, k: Tensor, v: Tensor, out: Tensor, *, strict: bool = False, **options: Unpack[Options]
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    *,
+    strict: bool = False,
+    exact: bool = False,
+    **options: Unpack[Options],
 ) -> Report:
     """Asserts that `out`, and any of lse, dq, dk and dv, are attention's result to within rounding.
 
     The work is done where `q` lies, on the current stream. Raises AttentionError for a wrong result (with
     `strict`, for a warning too), Inconclusive if it cannot be judged, and InputError for unfit arguments.
+    With `exact`, every element is judged in fp64.
     """
     __tracebackhide__ = True
     if out is None:
         raise InputError("out is None, so there is nothing to check")
-    with request_for("assert_attention", {"q": q, "k": k, "v": v, "out": out, **options}, strict) as request:
+    with request_for(
+        "assert_attention", {"q": q, "k": k, "v": v, "out": out, **options}, strict, exact
+    ) as request:
         report = Report(ask("attn_check_judge", request))
     if report.verdict == "fail":
         error = AttentionError(f"\n{report}")

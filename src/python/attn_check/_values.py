@@ -110,7 +110,9 @@ def _plain(name: str, value: Any) -> object:
 
 
 @contextlib.contextmanager
-def request_for(source: str, given: Mapping[str, Any], strict: bool = False) -> Iterator[bytes]:
+def request_for(
+    source: str, given: Mapping[str, Any], strict: bool = False, exact: bool = False
+) -> Iterator[bytes]:
     """Inside the block the tensors stay alive, and their GPU is the current one."""
     from ._tables import FUNCTIONS, INDEX_TABLES, TENSORS
 
@@ -142,6 +144,7 @@ def request_for(source: str, given: Mapping[str, Any], strict: bool = False) -> 
         "layout": layout,
         "precision": precision and str(precision).removeprefix("torch."),
         "strict": bool(strict),
+        "exact": bool(exact),
         "device": device,
         "stream": 0 if device == "cpu" else framework.current_stream(device),
     }

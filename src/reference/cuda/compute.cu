@@ -386,9 +386,7 @@ void compute_on_cuda(Device& device, Call call) {
   using namespace cuda;
   if (call.batch == 0) return;
   const gpu::InContext scope(gpu::primary_context(device.id().index));
-  int processors = 0;
-  gpu::require(cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, device.id().index),
-               kDoing);
+  const int processors = gpu::attribute(cudaDevAttrMultiProcessorCount, device.id().index);
   const std::vector<Start> starts = count_tiles(call);
   Plan plan{.starts = starts.data(),
             .total = starts.back(),
