@@ -94,7 +94,8 @@ class Bases {
     for (const Option* option : kOptions) {
       if (!abilities_.has(option->feature) || option == &kCausal || !option->goes_with(space_.usual))
         continue;
-      add([&](Problem& p) { make_simple(p), option->usual(p); });
+      const bool needs_causal = (space_.only_with_causal & option->feature) != 0;
+      add([&](Problem& p) { make_simple(p), p.causal |= needs_causal, option->usual(p); });
       if (!space_.compiles) add([&](Problem& p) { option->usual(p), set_lengths(p, 65, 130); });
     }
   }

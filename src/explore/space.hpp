@@ -22,6 +22,7 @@ struct Space {
   bool decodes = false;   ///< It takes one query against many keys, whatever its multiple of lengths.
   int64_t longest_q = 0;  ///< If not 0, it takes only short queries.
   bool always_causal = false;
+  uint64_t only_with_causal = 0;         ///< Features that it refuses without a causal mask.
   bool packs_queries_for_pages = false;  ///< With a paged cache, it takes variable-length queries too.
   bool alignment_unknown = false;        ///< It fits neither, so no result is judged by one.
 

@@ -156,9 +156,12 @@ class Surveyor {
       // Some take an option only beside a causal mask.
       const auto with_causal = [&](Problem& p) { p.causal = true, option->usual(p); };
       const bool may_add_causal = option != &kCausal && abilities.has(ATTN_CAUSAL) && !space_.plain.causal;
-      if (abilities.has(option->feature) && !takes(option->usual) &&
-          !(may_add_causal && takes(with_causal, false)) && !takes_in_own_dtype(*option))
+      if (!abilities.has(option->feature) || takes(option->usual)) continue;
+      if (may_add_causal && takes(with_causal, false)) {
+        space_.only_with_causal |= option->feature;
+      } else if (!takes_in_own_dtype(*option)) {
         abilities.features &= ~option->feature;
+      }
     }
     keep_if(ATTN_GROUPED_HEADS, [](Problem& p) { p.heads = p.heads == p.kv_heads ? 2 * p.heads : p.heads; });
     const auto packed = [&](const Packing& packing) {

@@ -25,6 +25,7 @@ class Declaration:
     names: Mapping[str, str] = field(default_factory=dict)  # The meaning of a parameter, or "" for none.
     constants: Mapping[str, str] = field(default_factory=dict)  # As source.
     arrays: Mapping[str, str] = field(default_factory=dict)  # As source, formatted with `call`.
+    causal_windows: bool = False  # Without a causal mask, its window is not the pair that it is given.
     open_side: str = ""  # The source for an unbounded side of a window.
 
 

@@ -30,7 +30,9 @@ _DECLARATIONS = {
     ("vllm*", "flash_attn_varlen_func"): replace(
         _FLASH, axes="thd", requires=_FLASH.requires + " same-dtype", open_side="-1"
     ),
-    ("vllm", "unified_attention"): replace(_SERVING, axes="thd"),
+    ("vllm", "unified_attention"): replace(
+        _SERVING, axes="thd", dtypes=_HALVES, names={"alibi_slopes": ""}, causal_windows=True
+    ),
     ("sglang", "decode_attention_fwd"): replace(
         _SGLANG,
         requires=_SGLANG.requires + " contiguous",

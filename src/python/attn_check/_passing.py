@@ -58,7 +58,8 @@ class Passing:
             return "the function takes no offsets for the keys"
         if meanings.isdisjoint(("window", "window_right")) and call.window_right >= 0 and not call.causal:
             return "the function's window has no right side"
-        if "window_width" in meanings and call.window_left >= 0 and not call.causal:
+        has_one_width = "window_width" in meanings or self._binding.declared.causal_windows
+        if has_one_width and max(call.window_left, call.window_right) >= 0 and not call.causal:
             return "a window of one width needs a causal mask"
         if "module" in meanings and call.causal and (call.bias or call.q_len != call.kv_len):
             return "a module passes causality in its mask, unless the lengths are equal and there is none"
