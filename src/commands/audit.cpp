@@ -17,19 +17,14 @@ constexpr double kDefaultBudget = 60;
 constexpr double kSecondsToShrink = 3;
 constexpr double kSecondsForScripts = 8;
 constexpr int64_t kMostHangs = 3;
-/// So many cases for each helper are given out ahead, so that a slow one, or triage, leaves no helper idle.
-constexpr int64_t kCasesAhead = 32;
+/// Beyond the plan, so many cases for each helper are given out ahead, so that a slow one leaves no helper
+/// idle. More would crowd triage off the device.
+constexpr int64_t kCasesAhead = 4;
 
 int64_t helpers_for(const Supervisor& supervisor, const AuditOptions& options) {
   const int64_t jobs = options.jobs.value_or(default_jobs(supervisor) / options.devices);
   return jobs > 1 ? jobs : 0;
 }
-
-/// Trials that a helper runs ahead of their turn.
-struct Ahead {
-  Crew::Ticket ticket;
-  std::shared_ptr<std::vector<Examined>> trials = std::make_shared<std::vector<Examined>>();
-};
 
 /// The causes that say how the kernel is meant to be called. With a wrong flag, every case would fail.
 bool corrects_the_command(const Observation& observation) {
@@ -203,13 +198,15 @@ class Audit {
   /// helpers.
   void run_cases() {
     const int64_t step = options_.shard.count;
-    std::deque<Ahead> given;
+    std::deque<Ahead>& given = investigator_.foresight().cases();
     int64_t done = 0;
     for (int64_t number = options_.shard.index; exists(number) && goes_on(number); number += step) {
       const bool has_time = is_due(number) || seconds_left() > 0;
       if (!has_time) crew_.recall();
       for (int64_t next = number + step * std::ssize(given);
-           has_time && std::ssize(given) < kCasesAhead * crew_.size() && exists(next); next += step)
+           has_time && crew_.size() > 0 && exists(next) &&
+           (next < planned() || std::ssize(given) < kCasesAhead * crew_.size());
+           next += step)
         given.push_back(give_out(next));
       if (!has_time && given.empty()) return;
       const Ahead ahead = given.empty() ? Ahead{} : given.front();

@@ -103,7 +103,8 @@ void Investigator::refuse_no_values(const Trial& trial, const Observation& refus
 }
 
 void Investigator::consider(const Trial& trial, const Observation& observation, int64_t number) {
-  const Casebook::Entry* entry = casebook_.consider(trial, observation, number);
+  const Casebook::Entry* entry = casebook_.consider(
+      trial, observation, number, [&](Study& study) { foresight_.run(study, lab_.runner()); });
   if (observation.finding) {
     const std::scoped_lock lock(briefing_mutex_);
     briefing_ = std::make_shared<Briefing>(casebook_.briefing());

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "commands/foresight.hpp"
 #include "commands/session.hpp"
 #include "runner/crew.hpp"
 #include "triage/casebook.hpp"
@@ -18,6 +19,7 @@ class Investigator {
 
   Lab& lab() { return lab_; }
   Crew& crew() { return crew_; }
+  Foresight& foresight() { return foresight_; }
   /// As of the last finding. Any thread may ask.
   std::shared_ptr<const Briefing> briefing() const;
   /// Judges the trial as its probe does, and neither counts it nor looks into a failure.
@@ -62,7 +64,8 @@ class Investigator {
   int64_t looks_past_forward_ = 0;
   mutable std::mutex briefing_mutex_;
   std::shared_ptr<const Briefing> briefing_ = std::make_shared<Briefing>(casebook_.briefing());
-  Crew crew_;  ///< Last, since its jobs use the others.
+  Crew crew_;  ///< So late, since its jobs use the others.
+  Foresight foresight_{casebook_, crew_};
 };
 
 }  // namespace attn

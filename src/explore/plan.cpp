@@ -127,8 +127,11 @@ class Bases {
   DType next_dtype() { return space_.dtypes[++turn_ % space_.dtypes.size()]; }
 
   void set_lengths(Problem& p, int64_t queries, int64_t keys) const {
-    p.kv_len = length_from(keys, abilities_);
-    p.q_len = queries == 1 && space_.decodes ? 1 : length_from(queries, abilities_);
+    const auto fit = [&](int64_t length) {
+      return round_up(length_from(length, abilities_), queries > 1 ? space_.backward_multiple : 1);
+    };
+    p.kv_len = fit(keys);
+    p.q_len = queries == 1 && space_.decodes ? 1 : fit(queries);
     if (abilities_.requires_that(ATTN_NEEDS_SAME_LENGTH)) p.q_len = p.kv_len;
     if (space_.longest_q > 0) p.q_len = std::min(queries, space_.longest_q);
   }

@@ -19,8 +19,9 @@ struct Space {
   std::vector<int64_t> head_dims;
   std::vector<std::array<int64_t, 2>> dim_pairs;  ///< Where Q and V differ.
   std::vector<int64_t> page_sizes;
-  bool decodes = false;   ///< It takes one query against many keys, whatever its multiple of lengths.
-  int64_t longest_q = 0;  ///< If not 0, it takes only short queries.
+  bool decodes = false;           ///< It takes one query against many keys, whatever its multiple of lengths.
+  int64_t longest_q = 0;          ///< If not 0, it takes only short queries.
+  int64_t backward_multiple = 1;  ///< Of the lengths for which it gives gradients.
   bool always_causal = false;
   uint64_t only_with_causal = 0;         ///< Features that it refuses without a causal mask.
   bool packs_queries_for_pages = false;  ///< With a paged cache, it takes variable-length queries too.

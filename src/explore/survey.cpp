@@ -190,27 +190,39 @@ class Surveyor {
     survey_sizes();
   }
 
-  /// A kernel may refuse a combination of things that it takes one by one.
+  /// A kernel may refuse a combination of things that it takes one by one, and its backward pass may take
+  /// fewer lengths than its forward pass.
   void find_usual() {
-    const Abilities& abilities = space_.abilities;
     space_.usual = space_.plain;
-    for (int features = 3; features >= 0; --features) {
-      Problem p = space_.plain;
-      p.kv_len = length_from(space_.gpu ? 225 : 97, abilities);
-      if (space_.longest_q == 0) p.q_len = p.kv_len;
-      p.backward = features >= 1 && abilities.backward;
-      p.causal = p.causal || (features >= 2 && abilities.has(ATTN_CAUSAL));
-      if (features >= 3 && abilities.has(ATTN_GROUPED_HEADS))
-        p.kv_heads = p.heads % 2 == 0 ? p.heads / 2 : p.heads;
-      Random random(0);
-      complete(p, packing_of(space_.plain), space_, random);
-      if (!takes([&](Problem& changed) { changed = p; })) continue;
-      space_.usual = std::move(p);
+    if (takes_as_usual(3) || takes_as_usual(2) || takes_as_usual(1)) return;
+    for (int64_t& multiple = space_.backward_multiple; space_.abilities.backward && multiple < 128;) {
+      multiple = 2 * std::max(multiple, space_.abilities.length_multiple);
+      if (!takes_as_usual(1)) continue;
+      if (!takes_as_usual(3)) takes_as_usual(2);
       return;
     }
+    space_.backward_multiple = 1;
+    takes_as_usual(0);
   }
 
  private:
+  /// With so many of gradients, causality and groups.
+  bool takes_as_usual(int features) {
+    const Abilities& abilities = space_.abilities;
+    Problem p = space_.plain;
+    p.kv_len = round_up(length_from(space_.gpu ? 225 : 97, abilities), space_.backward_multiple);
+    if (space_.longest_q == 0) p.q_len = p.kv_len;
+    p.backward = features >= 1 && abilities.backward;
+    p.causal = p.causal || (features >= 2 && abilities.has(ATTN_CAUSAL));
+    if (features >= 3 && abilities.has(ATTN_GROUPED_HEADS))
+      p.kv_heads = p.heads % 2 == 0 ? p.heads / 2 : p.heads;
+    Random random(0);
+    complete(p, packing_of(space_.plain), space_, random);
+    const bool is_taken = takes([&](Problem& changed) { changed = p; });
+    if (is_taken) space_.usual = std::move(p);
+    return is_taken;
+  }
+
   Space& space_;
   const SurveyCall& call_;
   Coverage& coverage_;

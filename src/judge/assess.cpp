@@ -126,29 +126,35 @@ Assessment Assessor::assess(const Problem& problem, const Tensors& tensors, cons
   const bool known =
       options.inputs_hash != 0 && kept_.hash == options.inputs_hash && kept_.problem == problem;
   if (!known) forget();
+  ErrorModel model = ErrorModel::standard(problem);
+  model.replay = options.replay;
+  PerRole<Totals> totals;
+  const auto is_cleared = [&](const Part& part, const Fetched& fetched) {
+    const auto cleared = compare_by_screen(device_, part.problem, fetched.tensors, model);
+    for (const Role role : kOutputs) {
+      if (cleared && fetched.tensors[role]) totals[role].add(role, (*cleared)[role]);
+    }
+    return cleared.has_value();
+  };
+  const bool may_screen = options.screened && !known && !options.nan;
+  // The screen stores no reference, so what lies on the device need not be split for it.
+  const bool screens_whole = may_screen && options.on_device && !options.sampled;
+
   std::vector<Part> parts{{problem}};
   if (options.sampled) {
     parts = sample(problem, options.inputs_hash + options.sample_seed);
+  } else if (screens_whole && is_cleared(parts[0], fetch(device_, parts[0], tensors, true))) {
+    parts.clear();
   } else if (!known && !options.nan) {
     parts = split(problem, most_elements(device_, problem));
   }
-  ErrorModel model = ErrorModel::standard(problem);
-  model.replay = options.replay;
-
-  Assessment assessment{.whole = parts.size() == 1 && parts[0].problem == problem, .replay = options.replay};
+  Assessment assessment{.whole = parts.empty() || (parts.size() == 1 && parts[0].problem == problem),
+                        .replay = options.replay};
   Assessment parameter = assessment;
-  PerRole<Totals> totals;
   for (Part& part : parts) {
     if (options.until_wrong && assessment.grade >= Grade::beyond_worst) break;
     Fetched fetched = fetch(device_, part, tensors, options.on_device);
-    const bool may_screen = options.screened && !known && !options.nan;
-    if (const auto cleared =
-            may_screen ? compare_by_screen(device_, part.problem, fetched.tensors, model) : std::nullopt) {
-      for (const Role role : kOutputs) {
-        if (fetched.tensors[role]) totals[role].add(role, (*cleared)[role]);
-      }
-      continue;
-    }
+    if (may_screen && !screens_whole && is_cleared(part, fetched)) continue;
     const Reference reference = known && assessment.whole
                                     ? kept_.reference
                                     : compute_reference(device_, part.problem, fetched.tensors, model);

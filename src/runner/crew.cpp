@@ -42,11 +42,11 @@ int64_t Crew::size() const {
   return size_;
 }
 
-Crew::Ticket Crew::submit(Work work) {
+Crew::Ticket Crew::submit(Work work, bool is_urgent) {
   const Ticket ticket = std::make_shared<Job>(Job{std::move(work), leader_.abilities(), leader_.patience()});
   const std::scoped_lock lock(mutex_);
   is_held_ = false;
-  if (size_ > 0) queue_.push_back(ticket);
+  if (size_ > 0) queue_.insert(is_urgent ? queue_.begin() : queue_.end(), ticket);
   changed_.notify_all();
   return ticket;
 }
@@ -55,16 +55,26 @@ bool Crew::collect(const Ticket& ticket, double seconds) {
   const Stopwatch watch;
   std::unique_lock lock(mutex_);
   if (std::exchange(is_held_, false)) changed_.notify_all();
-  const auto is_in_hand = [&] {
+  const auto will_be_done = [&] {
     const bool will_start = size_ > std::ranges::count(helpers_, true, &Helper::is_busy);
     return ticket->state == Job::State::running || (ticket->state == Job::State::waiting && will_start);
   };
-  while (is_in_hand() && watch.seconds() < seconds) {
+  while (will_be_done() && watch.seconds() < seconds) {
     throw_if_interrupted();
     changed_.wait_for(lock, std::chrono::milliseconds(20));
   }
   if (ticket->state == Job::State::waiting) ticket->state = Job::State::left;
   return ticket->state == Job::State::done;
+}
+
+bool Crew::is_done(const Ticket& ticket) const {
+  const std::scoped_lock lock(mutex_);
+  return ticket->state == Job::State::done;
+}
+
+bool Crew::is_in_hand(const Ticket& ticket) const {
+  const std::scoped_lock lock(mutex_);
+  return ticket->state == Job::State::running;
 }
 
 void Crew::run_all(const std::vector<Work>& works, const std::function<void(size_t)>& starting) {
@@ -141,7 +151,7 @@ int64_t default_jobs(const Supervisor& leader) {
   if (!leader.hosts_python()) return 1;
   cpu_set_t cores{};
   sched_getaffinity(0, sizeof cores, &cores);
-  // On the CPU, the kernel and the reference have threads of their own->
+  // On the CPU, the kernel and the reference have threads of their own.
   const int64_t by_cores = leader.on_gpu() ? CPU_COUNT(&cores) - 1 : CPU_COUNT(&cores) / 4;
   const int64_t memory = std::min(open_device({})->free_memory(), leader.free_memory());
   return std::clamp<int64_t>(std::min(by_cores, memory / kBytesEach), 1, kMost);

@@ -26,11 +26,14 @@ class Crew {
   ~Crew();
 
   int64_t size() const;
-  /// The work gets a runner with the leader's abilities and patience, as they are now.
-  Ticket submit(Work work);
+  /// The work gets a runner with the leader's abilities and patience, as they are now. Urgent work goes
+  /// first.
+  Ticket submit(Work work, bool is_urgent = false);
   /// Whether a helper has done the job. Waits for one that is at it, for up to `seconds`. Otherwise the job
   /// is the caller's to do. Throws Interrupted.
   bool collect(const Ticket& ticket, double seconds = std::numeric_limits<double>::infinity());
+  bool is_done(const Ticket& ticket) const;
+  bool is_in_hand(const Ticket& ticket) const;
   /// Does them all, and rethrows the first failure. `starting` hears of each that is waited for.
   void run_all(const std::vector<Work>& works, const std::function<void(size_t)>& starting);
   /// Gives up the jobs in hand and those that wait.

@@ -126,7 +126,8 @@ bool Casebook::is_another_dtype(const Trial& trial, const Observation& observati
   });
 }
 
-Casebook::Entry* Casebook::consider(const Trial& trial, const Observation& observation, int64_t number) {
+Casebook::Entry* Casebook::consider(const Trial& trial, const Observation& observation, int64_t number,
+                                    const std::function<void(Study&)>& run) {
   if (!observation.finding) return nullptr;
   Failure failure{.trial = trial, .observation = observation};
   failure.trial.judged = true;
@@ -136,8 +137,14 @@ Casebook::Entry* Casebook::consider(const Trial& trial, const Observation& obser
       ++known->occurrences;
       return nullptr;
     }
-    failure.trial.effort = std::max(failure.trial.effort, kEffortInStudy);
-    study(failure, std::move(history));
+    Study study = study_of(failure);
+    run ? run(study) : study.run(lab_.runner());
+    failure = finish(study, std::move(history));
+    // Its first case may have had values that hide a fault of the forward pass.
+    if (Entry* known = failure.settled ? nullptr : forward_fault_behind(failure)) {
+      ++known->occurrences;
+      return nullptr;
+    }
   } catch (const Inconclusive&) {
     add({{.trial = trial, .observation = observation, .settled = true}, number});
     throw;
@@ -159,9 +166,7 @@ Casebook::Entry* Casebook::attribute(Failure& sighting) {
   for (Entry& entry : entries_) {
     if (explains(entry.failure, sighting)) return &entry;
   }
-  for (Entry& entry : entries_) {
-    if (follows_from_forward(entry.failure, sighting)) return &entry;
-  }
+  if (Entry* known = forward_fault_behind(sighting)) return known;
   if (Entry* known = stale_read_behind(sighting)) return known;
   // Elements that are never written hold old values, which look like any other fault until they are poisoned.
   const auto is_unwritten = [](const Entry& entry) {
@@ -177,6 +182,12 @@ Casebook::Entry* Casebook::attribute(Failure& sighting) {
   if (!observation.finding || observation.finding->code != Code::unwritten_output) return nullptr;
   sighting = {.trial = poisoned, .observation = observation};
   return attribute(sighting);
+}
+
+Casebook::Entry* Casebook::forward_fault_behind(const Failure& sighting) {
+  const auto known = std::ranges::find_if(
+      entries_, [&](const Entry& entry) { return follows_from_forward(entry.failure, sighting); });
+  return known == entries_.end() ? nullptr : &*known;
 }
 
 /// What other kernels leave in shared memory changes from run to run. A true race would show among zeros too.
@@ -280,29 +291,43 @@ bool Casebook::follows_from_forward(const Failure& known, const Failure& sightin
   return false;
 }
 
-void Casebook::study(Failure& failure, std::vector<Trial> history) {
-  const Code code = failure.symptom().code;
-  const bool is_shortcut = code == Code::low_precision && lab_.simplifies();
-  failure.settled = code == Code::race || (!failure.observation.failed() && !is_shortcut);
-  if (failure.settled) return;
-  if (code != Code::hang) failure.trial.reruns = {};
-  if (code != Code::hang && !is_shortcut) {
-    const auto flaky =
-        std::ranges::find_if(entries_, [&](const Entry& e) { return is_flaky(e.failure, lab_.plain()); });
-    if (!confirm(lab_, failure, std::move(history), flaky == entries_.end() ? nullptr : &flaky->failure))
-      return;
-  }
-  const Failure confirmed = failure;
-  lab_.simplify_soundly(failure, [&] { isolate(lab_, failure); });
+Study Casebook::study_of(Failure sighting) const {
+  sighting.trial.effort = std::max(sighting.trial.effort, kEffortInStudy);
+  return {lab_, std::move(sighting)};
+}
+
+std::optional<Study> Casebook::foresee(const Examined& ahead) const {
+  if (!ahead.observation || !ahead.observation->failed() || ahead.trial.stepwise) return std::nullopt;
+  Failure sighting{.trial = ahead.trial, .observation = *ahead.observation};
+  const Symptom symptom = sighting.symptom();
+  const auto may_explain = [&](const Entry& known) {
+    const Symptom before = known.failure.symptom();
+    return (look_alike(before, symptom) || (before.manner == symptom.manner && !known.failure.blamed())) &&
+           has_all(sighting.trial, trigger_of(known.failure), lab_.plain());
+  };
+  if (symptom.manner == Manner::hang || std::ranges::any_of(entries_, may_explain)) return std::nullopt;
+  sighting.trial.judged = true;
+  sighting.trial.shortcuts = lab_.shortcuts();
+  sighting.trial.effort = effort();
+  return study_of(std::move(sighting));
+}
+
+Failure Casebook::finish(Study& study, std::vector<Trial> history) {
+  const auto flaky =
+      std::ranges::find_if(entries_, [&](const Entry& e) { return is_flaky(e.failure, lab_.plain()); });
+  study.explain(lab_.runner(), std::move(history), flaky == entries_.end() ? nullptr : &flaky->failure);
+  lab_.learn_from(study.lab());
+  Failure failure = study.failure();
+  std::optional<Failure> first = study.confirmed();
+  if (!first) return failure;
+  const bool is_shortcut = first->symptom().code == Code::low_precision;
   // Its simpler cases may have shown the shortcut that it comes of.
-  if (Failure first = confirmed; is_excused(first) || is_excused(failure)) {
-    if (!first.observation.failed()) failure = std::move(first);
-    return;
-  }
+  if (is_excused(*first) || is_excused(failure)) return first->observation.failed() ? failure : *first;
   failure.settled = failure.settled || is_shortcut;
   failure.measured_on = failure.trial;
   failure.size = failure.symptom().size;
   if (!is_shortcut) confirm_cause(lab_, failure);
+  return failure;
 }
 
 /// Turns the failure into a warning if the shortcuts that were found after it can make its error.

@@ -4,7 +4,7 @@
 #include <list>
 
 #include "triage/briefing.hpp"
-#include "triage/lab.hpp"
+#include "triage/study.hpp"
 
 namespace attn {
 
@@ -24,8 +24,11 @@ class Casebook {
   /// kernel never takes is a refusal. What was seen `ahead` stands if the trial would be judged just so now.
   Observation examine(Trial& trial, const Examined* ahead = nullptr);
   /// For the trial that has just run. Returns its entry if the fault is new. An interrupt leaves the failure
-  /// entered as it is.
-  Entry* consider(const Trial& trial, const Observation& observation, int64_t number);
+  /// entered as it is. `run` may put a study that has been made already in the place of running one.
+  Entry* consider(const Trial& trial, const Observation& observation, int64_t number,
+                  const std::function<void(Study&)>& run = {});
+  /// The study that a failure will need when its turn comes, unless a known fault may explain it.
+  std::optional<Study> foresee(const Examined& ahead) const;
   Briefing briefing() const;
 
   /// Drops the failures that a shortcut or another failure, found since, explains.
@@ -41,11 +44,13 @@ class Casebook {
   double effort() const;
   bool is_another_dtype(const Trial& trial, const Observation& observation);
   Entry* attribute(Failure& sighting);
+  Entry* forward_fault_behind(const Failure& sighting);
   Entry* stale_read_behind(const Failure& race);
   bool explains(Failure& known, Failure& sighting);
   bool stands_out(const Failure& known, const Failure& sighting);
   bool follows_from_forward(const Failure& known, const Failure& sighting);
-  void study(Failure& failure, std::vector<Trial> history);
+  Study study_of(Failure sighting) const;
+  Failure finish(Study& study, std::vector<Trial> history);
   bool is_excused(Failure& failure);
   Entry* add(Entry entry);
 

@@ -100,14 +100,14 @@ Observation confirm_hang(Lab& lab, Trial& trial, const Observation& hang) {
   return again;
 }
 
-bool confirm(Lab& lab, Failure& failure, std::vector<Trial> history, const Failure* flaky) {
+std::optional<Observation> repeat(Lab& lab, Failure& failure) {
   Runner& runner = lab.runner();
   const Trial plain = failure.trial;
   const bool of_values = failure.symptom().manner == Manner::values;
   const Trial poisoned = of_values ? with_all_poison(plain, runner) : plain;
   runner.restart();
   Trial repeated = poisoned;
-  const Observation rerun = lab.examine(repeated);
+  Observation rerun = lab.examine(repeated);
   // Under poison, wrong values can turn out to be unwritten ones, and with a closer look a wrong gradient a
   // wrong mask.
   const bool repeats = rerun.failed() && (look_alike(failure.symptom(), symptom_of(rerun)) ||
@@ -120,14 +120,14 @@ bool confirm(Lab& lab, Failure& failure, std::vector<Trial> history, const Failu
     // Other programs on the card wipe the poison from shared memory at random, which is no race.
     Failure wiped = failure;
     if (int& byte = wiped.trial.poison[Area::shared_memory]; byte != Poison::kLeftAlone) byte = 0;
-    if (!may_vary || !shows_race(runner, wiped, 8, 1)) return true;
-    failure = std::move(wiped);
-    return false;
+    if (may_vary && shows_race(runner, wiped, 8, 1)) failure = std::move(wiped);
+    return std::nullopt;
   }
-  if (flaky != nullptr) {
-    failure = *flaky;
-    return false;
-  }
+  return rerun;
+}
+
+bool repeats_after_history(Lab& lab, Failure& failure, std::vector<Trial> history, const Observation& rerun) {
+  Runner& runner = lab.runner();
   if (shows_race(runner, failure, 30, 1)) return false;
   if (needs_history(lab, failure, std::move(history))) return true;
   if (shows_race(runner, failure, 5000, 3)) return false;

@@ -46,6 +46,11 @@ Lab Lab::on(Runner& runner) const {
   return lab;
 }
 
+void Lab::learn_from(const Lab& copy) {
+  is_stateful_ = is_stateful_ || copy.is_stateful_;
+  shortcuts_ = copy.shortcuts_;
+}
+
 Observation Lab::examine(Trial& trial, const Observation* seen) {
   for (const Cause cause : shortcuts_) {
     if (std::ranges::count(trial.shortcuts, cause) == 0) trial.shortcuts.push_back(cause);

@@ -31,6 +31,8 @@ class Lab {
 
   /// A copy that works on another runner.
   Lab on(Runner& runner) const;
+  /// Takes over what a copy has seen of the kernel.
+  void learn_from(const Lab& copy);
   Runner& runner() const { return *runner_; }
   bool simplifies() const { return simplifies_; }
   const Plain& plain() const { return plain_; }

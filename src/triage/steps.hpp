@@ -10,10 +10,13 @@ namespace attn {
 /// comes to: the hang, or its results.
 Observation confirm_hang(Lab& lab, Trial& trial, const Observation& hang);
 
-/// Repeats the failure in a fresh process, if need be after some of the calls in `history`. Returns whether
-/// it repeats; if not, it is settled as a race or as unrepeatable. With `flaky`, which is a known race or
-/// dependence on history, one that does not repeat at once becomes that.
-bool confirm(Lab& lab, Failure& failure, std::vector<Trial> history, const Failure* flaky);
+/// Repeats the failure in a fresh process, where it may be settled as a race. Returns the rerun if the
+/// failure does not show in it.
+std::optional<Observation> repeat(Lab& lab, Failure& failure);
+
+/// For a failure that did not show in `rerun`: whether it repeats after some of the calls in `history`. If
+/// not, it is settled as a race or as unrepeatable.
+bool repeats_after_history(Lab& lab, Failure& failure, std::vector<Trial> history, const Observation& rerun);
 
 /// Takes from the trial each trait that the failure does not need, and lists those that it does.
 void isolate(Lab& lab, Failure& failure);

@@ -216,6 +216,7 @@ TEST_P(Operations, CompareAgreesWithAPlainLoop) {
                                ratio * ratio};
         for (size_t term = 0; term < terms.size(); ++term) sums[term] += terms[term];
       }
+      if (wanted.count == 0) wanted.actual = wanted.expected = 0;
       const Excess& got = is_typical ? found.typical : found.worst;
       EXPECT_TRUE(std::tie(got.ratio, got.index, got.actual, got.expected, got.count) ==
                   std::tie(wanted.ratio, wanted.index, wanted.actual, wanted.expected, wanted.count))

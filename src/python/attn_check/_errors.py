@@ -54,6 +54,7 @@ _COMPILER_REFUSALS = {
     *("OutOfResources", "CompilationError", "PTXASError", "NoValidChoicesError", "Unsupported"),
     *("BackendCompilerFailed", "InductorError", "LoweringException", "SubprocException"),
 }
+_XLA_REFUSAL = _any_of("shared memory size limit exceeded")
 _FRAMEWORKS = ("torch", "numpy", "jax", "jaxlib", "cupy", "einops", "builtins", "math", "_operator")
 _ASSERTIONS = ("_assert", "_check", "_check_with", "_check_value", "_check_not_implemented")
 
@@ -153,7 +154,8 @@ def _is_deliberate(error: BaseException) -> bool:
     operation = dis.opname[frame.f_code.co_code[last.tb_lasti]]
     if operation == "RAISE_VARARGS" or last.tb_next is not None:
         is_fused = "attention" in module or ".flex" in module or _is_in_attention(entries)
-        return is_fused or not _is_framework(module)
+        is_compiler = ".pallas." in module and module.endswith("lowering")
+        return is_fused or is_compiler or not _is_framework(module)
 
     # Compiled code has raised it.
     if not isinstance(error, RuntimeError | ValueError | AssertionError) or _MISFIT.search(str(error)):
@@ -177,8 +179,15 @@ def _is_wrong_call(error: BaseException, circumstances: Circumstances) -> bool:
     return in_no_frame or named or bool(_WRONG_CALL.search(str(error)))
 
 
-def _headline(error: BaseException) -> str:
+def headline(error: BaseException) -> str:
     text = str(error).strip()
+    if (
+        type(error).__name__ == "CompilationError"
+    ):  # Triton quotes the source of each level, and then says why.
+        cause = error
+        while cause.__cause__ is not None:
+            cause = cause.__cause__
+        text = str(cause).strip().rpartition("\n")[2]
     if not text:  # A bare assert: its source line is the reason.
         lines = [line.strip() for line in user_traceback(error).splitlines()[:-1] if line.strip(" ^~")]
         text = lines[-1] if lines else ""
@@ -198,8 +207,9 @@ def outcome_of(error: BaseException, circumstances: Circumstances) -> Outcome:
     if circumstances.after_inference and "inference tensor" in text.lower():
         return Outcome(_abi.NEEDS_RESTART, text)
 
-    refusal = Outcome(_abi.REFUSED, _headline(error))
-    if _NOT_OFFERED.search(text) or any(kind.__name__ in _COMPILER_REFUSALS for kind in type(error).__mro__):
+    refusal = Outcome(_abi.REFUSED, headline(error))
+    is_of_compiler = any(kind.__name__ in _COMPILER_REFUSALS for kind in type(error).__mro__)
+    if is_of_compiler or _XLA_REFUSAL.search(text) or _NOT_OFFERED.search(text):
         return refusal
     if _is_deliberate(error):
         # Having taken the forward pass, a kernel may only say that its backward pass has narrower limits.
@@ -210,4 +220,4 @@ def outcome_of(error: BaseException, circumstances: Circumstances) -> Outcome:
             return refusal
     elif _is_wrong_call(error, circumstances):
         return Outcome(_abi.UNDECIDED, user_traceback(error))
-    return Outcome(_abi.RAISED, f"{_headline(error).splitlines()[0]}\n{user_traceback(error)}")
+    return Outcome(_abi.RAISED, f"{headline(error).splitlines()[0]}\n{user_traceback(error)}")

@@ -13,7 +13,7 @@ from . import _abi
 from ._axes import shape_in
 from ._bridges import through_jax
 from ._dlpack import Export
-from ._errors import Outcome
+from ._errors import Outcome, headline
 from ._framework import Array, Arrays, Framework, Pullback, Strided
 from ._library import Inconclusive, InputError
 
@@ -80,8 +80,13 @@ class Hosting(Framework):
             result, pull = jax.vjp(
                 lambda x: function(arguments | x), {name: arguments[name] for name in learned}
             )
-        except (NotImplementedError, ValueError, AssertionError):  # It may just have no derivative.
-            return self.run(call, function, arguments, [])
+        except (NotImplementedError, ValueError, AssertionError) as error:  # It may just have no derivative.
+            refusal = Outcome(_abi.NO_BACKWARD, headline(error))
+
+            def refuse(out: Array, dout: Array) -> Arrays:
+                raise refusal
+
+            return self.run(call, function, arguments, [])[0], refuse
 
         def pull_back(out: Array, dout: Array) -> Arrays:
             cotangents = jax.tree.map(

@@ -47,7 +47,9 @@ _DECLARATIONS = {
     ("flashinfer", "single_decode_with_kv_cache"): replace(_FLASHINFER, axes="hd,shd"),
     ("sageattention", "sageattn"): Declaration("bhsd", "unit-stride same-length non-empty", _HALVES),
     ("jax", "dot_product_attention"): Declaration("bshd", conventions="TOP_LEFT", open_side=str(1 << 30)),
-    ("jax", "mha"): Declaration("bshd", constants={"segment_ids": "None"}, names={"return_residuals": ""}),
+    ("jax", "mha"): Declaration(
+        "bshd", "multiple=128", constants={"segment_ids": "None"}, names={"return_residuals": ""}
+    ),
 }
 _ADAPTERS: dict[tuple[str, str], tuple[Callable[..., Any], str, Declaration]] = {
     ("sglang", "extend_attention_fwd"): (

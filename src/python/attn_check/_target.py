@@ -54,7 +54,10 @@ def user_traceback(error: BaseException) -> str:
     frames = error.__traceback__
     while frames and frames.tb_frame.f_code.co_filename.startswith((str(FOLDER) + os.sep, "<")):
         frames = frames.tb_next
-    return "".join(traceback.format_exception(type(error), error, frames)).rstrip()
+    summary = traceback.TracebackException(type(error), error, frames)
+    # JAX has dozens of its own between any two of the user's.
+    summary.stack[:-1] = [x for x in summary.stack[:-1] if "/jax/_src/" not in x.filename]
+    return "".join(summary.format()).rstrip()
 
 
 def _import_by_name(folder: Path, name: str) -> list[str]:

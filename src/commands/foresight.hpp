@@ -1,0 +1,43 @@
+#pragma once
+
+#include <deque>
+
+#include "runner/crew.hpp"
+#include "triage/casebook.hpp"
+
+namespace attn {
+
+/// Trials that a helper runs ahead of their turn.
+struct Ahead {
+  Crew::Ticket ticket;
+  std::shared_ptr<std::vector<Examined>> trials = std::make_shared<std::vector<Examined>>();
+};
+
+/// Has the helpers study the failures of later cases while the leader is at an earlier one. A wrong guess
+/// costs only time.
+class Foresight {
+ public:
+  Foresight(const Casebook& casebook, Crew& crew) : casebook_(casebook), crew_(crew) {}
+
+  /// Those that are given out and not yet taken up, in their order.
+  std::deque<Ahead>& cases() { return cases_; }
+  /// Runs the study, or puts a helper's in its place.
+  void run(Study& study, Runner& leader);
+
+ private:
+  struct Guess {
+    std::shared_ptr<const Study> begun;
+    std::shared_ptr<Study> done;
+    Crew::Ticket ticket;
+  };
+  /// Failures with the same manner, pass and unusual traits are taken for one fault.
+  using Looks = std::tuple<Manner, Pass, std::vector<Trait>>;
+  void look_ahead();
+
+  const Casebook& casebook_;
+  Crew& crew_;
+  std::deque<Ahead> cases_;
+  std::map<Looks, Guess> guesses_;
+};
+
+}  // namespace attn
