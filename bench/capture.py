@@ -1,12 +1,14 @@
 """The cost of watching a training step, beside the checks that people use instead."""
 
 import contextlib
+import resource
 import statistics
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from pathlib import Path
 
 from harness import BUILD, has_gpu, print_header, print_row
 from torch.nn import functional
@@ -19,7 +21,9 @@ import attn_check  # noqa: E402
 
 LAYERS, WIDTH, HEADS, BATCH, LENGTH = 12, 1024, 16, 8, 2048
 ROUNDS, STEPS = 3, 8
-TARGET = 0.05
+VERIFY, VERIFIED_STEPS = 100, 50  # So many steps hold a whole number of periods.
+Step = Callable[[], None]
+Scope = Callable[[], AbstractContextManager[object]]
 
 
 def assert_no_nan(tensor: Tensor) -> None:
@@ -49,11 +53,10 @@ class Block(nn.Module):
 
 
 @contextlib.contextmanager
-def watching() -> Iterator[None]:
-    with tempfile.TemporaryDirectory() as folder, attn_check.capture(out=folder) as run:
+def watching(verify: int = 0) -> Iterator[None]:
+    with tempfile.TemporaryDirectory() as folder, attn_check.capture(out=folder, verify=verify) as run:
         yield
-    scanned = run.report.coverage["backward"]["judged"]
-    assert run.report.passed and scanned == LAYERS * (STEPS + 1), run.report
+    assert run.report.passed and run.report.coverage["backward"]["judged"] > LAYERS * STEPS, run.report
 
 
 @contextlib.contextmanager
@@ -63,25 +66,64 @@ def checks_by_hand() -> Iterator[None]:
     Block.checks_by_hand = False
 
 
-def step_seconds(step: Callable[[], None], scope: AbstractContextManager[object]) -> float:
+def step_seconds(step: Step, steps: int = STEPS) -> float:
     """The mean over steps that follow each other without a wait, as in training, after one to warm up."""
-    with scope:
+    step()
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(steps):
         step()
+    torch.cuda.synchronize()
+    return (time.perf_counter() - start) / steps
+
+
+def recorded(step: Step) -> Step:
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        step()
+    return graph.replay
+
+
+def compare(what: str, measure: Callable[[], float], scope: Scope, most: float | None = None) -> None:
+    """In turns, so that a clock which drifts with the card's temperature favours neither."""
+    plain, checked = [], []
+    for _ in range(ROUNDS):
+        plain.append(measure())
+        with scope():
+            checked.append(measure())
+    ours, peer = statistics.median(checked), statistics.median(plain)
+    added = ours / peer - 1
+    times = (f"{seconds * 1e3:.2f} ms" for seconds in (ours, peer))
+    print_row(what, *times, f"{added:+.1%}", f"under {most:.0%}" if most else "", not most or added < most)
+
+
+def bench_memory() -> None:
+    q = torch.randn(1, 2, 64, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+    optimizer = torch.optim.SGD([q], lr=1e-5)
+
+    def memory_after(steps: int) -> int:
+        for _ in range(steps):
+            for _ in range(4):
+                functional.scaled_dot_product_attention(q, q, q).sum().backward()
+            optimizer.step()
         torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(STEPS):
-            step()
-        torch.cuda.synchronize()
-        return (time.perf_counter() - start) / STEPS
+        resident = int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+        return resident - torch.cuda.mem_get_info()[0]
+
+    with watching(VERIFY):
+        halfway = memory_after(5000)  # By then the tables of past calls are full.
+        growth = (memory_after(5000) - halfway) / 2**20
+    print_row(
+        "host and GPU memory, from step 5,000 to 10,000", f"{growth:+.1f} MiB", "", "", "flat", growth < 4
+    )
 
 
 def main() -> None:
-    print_header("capture")
+    print_header("capture: a training step, beside an unchecked one")
     if not has_gpu("watching a training step"):
         return
     torch.manual_seed(0)
     model = nn.Sequential(*(Block() for _ in range(LAYERS))).to("cuda", torch.bfloat16)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True, capturable=True)
     x = torch.randn(BATCH, LENGTH, WIDTH, device="cuda", dtype=torch.bfloat16)
 
     def step() -> None:
@@ -89,38 +131,15 @@ def main() -> None:
         model(x).square().mean().backward()
         optimizer.step()
 
-    scopes: dict[str, Callable[[], AbstractContextManager[object]]] = {
-        "plain": contextlib.nullcontext,
-        "watching": watching,
-        "isnan().any().item()": checks_by_hand,
-        "anomaly mode": lambda: torch.autograd.set_detect_anomaly(True),
-    }
-    # In turns, so that a clock which drifts with the card's temperature favours none.
-    rounds = [{name: step_seconds(step, scope()) for name, scope in scopes.items()} for _ in range(ROUNDS)]
-    seconds = {name: statistics.median(times[name] for times in rounds) for name in scopes}
-    plain, ours = seconds.pop("plain"), seconds.pop("watching")
+    def eager() -> float:
+        return step_seconds(step)
 
-    def cost(time_taken: float) -> str:
-        return f"{time_taken * 1e3:.4g} ms ({time_taken / plain - 1:+.1%})"
-
-    ratio = ours / plain
-    print_row(
-        "step, watched and plain",
-        cost(ours),
-        cost(plain),
-        f"{ratio:.3f}x",
-        f"under {1 + TARGET}x",
-        ratio < 1 + TARGET,
-    )
-    for name, theirs in seconds.items():
-        print_row(
-            f"step, watched and with {name}",
-            cost(ours),
-            cost(theirs),
-            f"{theirs / ours:.2f}x",
-            "1x",
-            ours < theirs,
-        )
+    compare("watched", eager, watching, 0.03)
+    compare("watched in a graph", lambda: step_seconds(recorded(step)), watching, 0.03)
+    compare(f"--verify {VERIFY}", lambda: step_seconds(step, VERIFIED_STEPS), lambda: watching(VERIFY), 0.05)
+    compare("isnan().any().item()", eager, checks_by_hand)
+    compare("anomaly mode", eager, lambda: torch.autograd.set_detect_anomaly(True))
+    bench_memory()
 
 
 if __name__ == "__main__":

@@ -39,10 +39,10 @@ std::string peaks_in(const Call& call, const Evidence& evidence) {
 
 std::string cause_in_kernel(const Call& call, const Outcome& outcome, const Dims& index) {
   const Role role = outcome.evidence->role;
-  if (call.tensors[Role::block_table]) {
-    return "q was finite, and a paged cache is not scanned: checking the case file tells the data from the "
-           "kernel";
-  }
+  if (call.tensors[Role::k].count() == 0 && !call.unmodelled.empty())
+    return "q was finite, and this function's cache is not scanned: either that or the kernel made it";
+  if (call.tensors[Role::block_table])
+    return "the kernel made it: q was finite, and so were the slots of the cache that this row can see";
   if (is_gradient(role) && outcome.copy[role] && !live_rows(outcome.copy, role).hold(index)) {
     return "the kernel made it: that row belongs to no sequence, and was probably never written";
   }

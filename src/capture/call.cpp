@@ -3,12 +3,20 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <atomic>
 
 #include "core/reject.hpp"
 #include "core/text.hpp"
 
 namespace attn::capture {
 namespace {
+
+std::atomic<Tracer> current_tracer = nullptr;
+
+std::string function_of(const Call& call, const Option& option) {
+  const Tracer tracer = current_tracer;
+  return tracer == nullptr ? "" : tracer(call.functions, std::string(option.name).c_str());
+}
 
 std::vector<int32_t> entries_of(const TensorView& table) {
   std::vector<int32_t> entries(table ? table.count() : 0);
@@ -50,6 +58,16 @@ void read_tables(Problem& p, const Call& call, const Tensors& tensors) {
 
 }  // namespace
 
+void set_tracer(Tracer tracer) noexcept { current_tracer = tracer; }
+
+Call with_functions_checked(Call call) {
+  for (const Option* option : kOptions) {
+    if (call.functions != 0 && option->form() == Option::Form::function && function_of(call, *option).empty())
+      call.leave_out_functions(*option);
+  }
+  return call;
+}
+
 bool Call::has_tables() const {
   return std::ranges::any_of(kIndexInputs, [&](Role role) { return tensors[role].present; });
 }
@@ -78,14 +96,17 @@ std::string title_of(const Call& call) {
   if (call.number < 0) return "a backward call whose forward call is not known";
   std::string place = call.place.module.empty() ? "" : " in " + call.place.module.text();
   if (call.place.step >= 0) place += fmt::format(" at step {}", call.place.step);
+  if (call.place.replay > 0)
+    place += fmt::format("{} in replay {} of its graph", place.empty() ? "" : ",", call.place.replay);
   return fmt::format("call {} ({}{}{})", call.number, name_of(call.pass()), place.empty() ? "" : ",", place);
 }
 
 std::optional<Where> Place::where() const {
-  if (module.empty() && step < 0 && stack.empty()) return std::nullopt;
+  if (module.empty() && step < 0 && stack.empty() && replay == 0) return std::nullopt;
   Where found{module.text(), step < 0 ? std::nullopt : std::optional(step)};
   for (const std::string_view frame : parts_of(stack.letters.data(), '\n'))
     found.stack.emplace(found.stack.begin(), frame);
+  if (replay > 0) found.replay = replay;
   return found;
 }
 
@@ -101,6 +122,8 @@ Problem problem_of(const Call& call, const Tensors& tensors) {
   for (const Option* option : kOptions) {
     if (option->form() == Option::Form::none && option->tensor && tensors[*option->tensor])
       option->read(option->members[0], 1, p);
+    if (option->form() == Option::Form::function && call.functions != 0)
+      option->read({.text = function_of(call, *option)}, p);
   }
   if (tensors[Role::bias]) p.bias = tensors[Role::bias].dtype;
   p.backward = call.backward;

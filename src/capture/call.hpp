@@ -32,6 +32,7 @@ using Label = Text<>;
 struct Place {
   Label module;
   int64_t step = -1;
+  int64_t replay = 0;
   Text<1024> stack;  ///< One frame in each line, innermost first.
 
   std::optional<Where> where() const;
@@ -46,9 +47,11 @@ struct Call {
   Place place;               ///< Of the forward call.
   bool is_function = false;  ///< Seen by `watch`, not as an operator.
   bool backward = false;
-  int64_t number = -1;  ///< Of the forward call; -1 for a backward call whose forward is not known.
-  int64_t turn = 0;     ///< Counts both passes.
-  uint64_t pair = 0;    ///< The same in a forward call and its backward call, or 0.
+  bool is_recorded = false;  ///< Into a CUDA graph.
+  uint64_t functions = 0;    ///< If not 0, the tracer knows its mask and score functions by this number.
+  int64_t number = -1;       ///< Of the forward call; -1 for a backward call whose forward is not known.
+  int64_t turn = 0;          ///< Counts both passes.
+  uint64_t pair = 0;         ///< The same in a forward call and its backward call, or 0.
   DeviceId device;
   void* stream = nullptr;
 
@@ -75,12 +78,20 @@ struct Call {
   void set(const Option& option, double value, size_t member = 0);
   /// The last value that its first member was given.
   std::optional<double> stated(const Option& option) const;
+  void leave_out_functions(const Option& because_of) { unmodelled = because_of.name, functions = 0; }
   bool has_dropout() const { return stated(kDropout).value_or(0) > 0; }
 };
 static_assert(std::is_trivially_copyable_v<Call>, "a journal keeps a call as its bytes");
 
 /// "call 14 (forward)", or "call 14 (forward, in blocks.2.attn at step 3)"
 std::string title_of(const Call& call);
+
+/// Gives a call's mask or score function as an expression: "none" without one, or "" if it cannot be had.
+using Tracer = const char* (*)(uint64_t functions, const char* option);
+/// Null withdraws it.
+void set_tracer(Tracer tracer) noexcept;
+/// Makes a call unmodelled whose functions cannot be traced.
+Call with_functions_checked(Call call);
 
 /// The sizes are those of `tensors`, which may be a part of the call's. Their index tables and dropout state
 /// must be on the host. The result is not validated: a call's tables may be just what is wrong with it.

@@ -19,6 +19,12 @@ std::string what_is_kept(const Call& call, const Selection& selection) {
                      call.has_tables() ? "" : fmt::format(" of batch entry {}", selection.batch));
 }
 
+/// A mask or score function counts the batch entries and heads of the whole call.
+Call as_saved(Call call, const HostCopy& copy) {
+  if (call.functions != 0 && copy.selection.extent != Extent::whole) call.leave_out_functions(kMaskMod);
+  return with_functions_checked(call);
+}
+
 PerRole<Origin> origins_of(const Call& call) {
   PerRole<Origin> origins;
   for (const Role role : kRoles) {
@@ -54,13 +60,14 @@ std::string replay_line(const Call& call, const Problem& problem, const std::str
 
 }  // namespace
 
-std::filesystem::path save_call(const Settings& settings, const Call& call, const HostCopy& copy,
+std::filesystem::path save_call(const Settings& settings, const Call& made, const HostCopy& copy,
                                 std::optional<int64_t> rank, const std::string& stem,
                                 const std::string& why) {
   if (copy.selection.extent == Extent::nothing) {
     throw Inconclusive(
         fmt::format("not even one head of the call fitted in --max-dump {}", byte_size(settings.max_dump)));
   }
+  const Call call = as_saved(made, copy);
   CaseContents contents{problem_of(call, copy.tensors), copy.tensors, origins_of(call)};
   for (const Role role : kIndexInputs) contents.tensors[role] = {};
   contents.tensors[kSeed] = contents.tensors[kSeedOffset] = {};
@@ -79,6 +86,7 @@ std::filesystem::path save_call(const Settings& settings, const Call& call, cons
   if (rank) contents.environment["rank"] = std::to_string(*rank);
   if (!call.place.module.empty()) contents.environment["module"] = call.place.module.text();
   if (call.place.step >= 0) contents.environment["step"] = std::to_string(call.place.step);
+  if (call.place.replay > 0) contents.environment["replay"] = std::to_string(call.place.replay);
   if (!call.place.stack.empty()) contents.environment["stack"] = call.place.stack.text();
 
   const QuietWrites quiet;
@@ -99,7 +107,8 @@ Finding finding_about(const Call& call, std::optional<int64_t> rank, Code code, 
   return finding;
 }
 
-void add_case(Finding& finding, const Settings& settings, const Call& call, const HostCopy& copy) {
+void add_case(Finding& finding, const Settings& settings, const Call& made, const HostCopy& copy) {
+  const Call call = as_saved(made, copy);
   std::string subject = fmt::format("{} on {}", call.name.text(), name_of(call.device));
   std::vector<Note> notes;
   try {

@@ -15,7 +15,7 @@ using gpu::require;
 
 constexpr int kThreads = 256;
 constexpr int kBlocksPerProcessor = 4;
-constexpr int kMostTargets = 12;
+constexpr int kMostTargets = 14;
 constexpr int kSettleThreads = 1024;
 
 /// Each target has a run of blocks to itself, so that one launch reads them all at once.
@@ -24,6 +24,16 @@ struct ScanPlan {
   rules::Place steps[kMostTargets];
   int first_block[kMostTargets + 1];
 };
+
+// Older toolkits take no more than this as a kernel's parameters.
+static_assert(sizeof(ScanPlan) <= 4080 && sizeof(Briefing) <= 4080);
+
+__device__ void add_bad_elements(Sight& total, const Sight& own) {
+  if (!own.is_bad()) return;
+  atomicAdd(&total.nans, own.nans);
+  atomicAdd(&total.infinities, own.infinities);
+  atomicMax(&total.inverted_first, own.inverted_first);
+}
 
 __global__ void __launch_bounds__(kThreads, kBlocksPerProcessor)
     scan_targets(const __grid_constant__ ScanPlan plan, Sights* sights) {
@@ -53,25 +63,42 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerProcessor)
     atomicAdd(&total.hash, hash);
     atomicMax(&total.peak_bits, peaks[0]);
   }
-  if (own.is_bad()) {
-    atomicAdd(&total.nans, own.nans);
-    atomicAdd(&total.infinities, own.infinities);
-    atomicMax(&total.inverted_first, own.inverted_first);
+  add_bad_elements(total, own);
+}
+
+__device__ void post(uint64_t status, const Briefing& call, Mailbox& mailbox) {
+  if (!call.is_recorded) return void(*static_cast<volatile uint64_t*>(&mailbox.status[call.slot]) = status);
+  const Trouble trouble = trouble_in(status);
+  if ((status & Mailbox::kHasEvidence) != 0) {
+    *static_cast<volatile uint32_t*>(&mailbox.replayed[static_cast<int>(trouble)]) = call.slot + 1;
+  } else if (trouble != Trouble::none && trouble < Trouble::scaled_input) {
+    atomicAdd(&mailbox.replays.later, 1);
   }
+  atomicAdd(&mailbox.replays.passes[call.backward ? 1 : 0], 1);
 }
 
 /// One block, so that deciding and copying need no second launch. A copy is slow, but a run makes only a few.
 __global__ void __launch_bounds__(kSettleThreads)
     settle_call(const __grid_constant__ Briefing call, Ledger* ledger, Mailbox* mailbox) {
   __shared__ Sight sights[kRoleCount];
-  __shared__ uint32_t status;
+  __shared__ uint64_t status;
+  const Sights& all = *reinterpret_cast<const Sights*>(sights);
   if (threadIdx.x < kRoleCount) {
     Sight& sight = ledger->sights[call.slot].items[threadIdx.x];
     sights[threadIdx.x] = sight;
     sight = {};
   }
   __syncthreads();  // Thread 0 reads all the sights.
-  if (threadIdx.x == 0) status = decide(*reinterpret_cast<const Sights*>(sights), call, *ledger, *mailbox);
+  if (__syncthreads_or(threadIdx.x == 0 && is_troubled(all, call, *ledger))) {
+    call.look.take(call.extract.tensors, all[Role::out], true, threadIdx.x, kSettleThreads,
+                   [&](Role role, const Sight& own) {
+                     Sight& total = sights[static_cast<int>(role)];
+                     atomicMax(&total.peak_bits, own.peak_bits);
+                     add_bad_elements(total, own);
+                   });
+    __syncthreads();  // And does so again.
+  }
+  if (threadIdx.x == 0) status = decide(all, call, *ledger, *mailbox);
   __syncthreads();  // All read the status and the evidence.
   if ((status & Mailbox::kHasEvidence) != 0) {
     const Evidence& evidence = mailbox->evidence[static_cast<int>(trouble_in(status))];
@@ -83,7 +110,7 @@ __global__ void __launch_bounds__(kSettleThreads)
     __threadfence_system();
     __syncthreads();  // The host must find the copy whole when it sees the status.
   }
-  if (threadIdx.x == 0) *static_cast<volatile uint32_t*>(&mailbox->status[call.slot]) = status;
+  if (threadIdx.x == 0) post(status, call, *mailbox);
 }
 
 /// While another thread records a graph, allocating or waiting would otherwise spoil its recording.
@@ -143,6 +170,33 @@ class CudaScanner final : public AsyncScanner {
     const cudaError_t status = cudaStreamSynchronize(own_stream_.get());
     cudaGetLastError();
     return status == cudaSuccess;
+  }
+
+  std::weak_ptr<void> life_of_graph(void* stream) override {
+    const InContext scope(context_);
+    const BesideRecordings beside;
+    cudaStreamCaptureStatus status{};
+    cudaGraph_t graph = nullptr;
+    require(cudaStreamGetCaptureInfo(static_cast<cudaStream_t>(stream), &status, nullptr, &graph),
+            "asking about a graph");
+    using Life = std::shared_ptr<void>;
+    auto life = std::make_unique<Life>(std::make_shared<char>());
+    const std::weak_ptr<void> watcher = *life;
+    cudaUserObject_t object = nullptr;
+    require(cudaUserObjectCreate(
+                &object, life.get(), [](void* kept) { delete static_cast<Life*>(kept); }, 1,
+                cudaUserObjectNoDestructorSync),
+            "following a graph");
+    std::ignore = life.release();
+    require(cudaGraphRetainUserObject(graph, object, 1, cudaGraphUserObjectMove), "following a graph");
+    return watcher;
+  }
+
+  void drain() override {
+    const InContext scope(context_);
+    const BesideRecordings beside;
+    cudaDeviceSynchronize();
+    cudaGetLastError();
   }
 
  private:

@@ -3,8 +3,8 @@
 // What a call's scans mean, decided where they ran: by the time that the host hears of it, the tensors are
 // gone.
 
+#include "capture/closer_look.hpp"
 #include "capture/extract.hpp"
-#include "capture/scan_rules.hpp"
 
 namespace attn::capture {
 
@@ -20,10 +20,9 @@ enum class Trouble : uint32_t {
 inline constexpr int kTroubleCount = static_cast<int>(Trouble::scaled_gradient) + 1;
 ATTN_HD constexpr uint32_t bit(Trouble trouble) { return 1U << static_cast<uint32_t>(trouble); }
 
-inline constexpr int kSlots = 4096;      ///< Calls whose scans may be under way or unread.
-inline constexpr int kMemories = 16384;  ///< Forward calls that a backward call can be compared with.
-
-using Sights = PerRole<Sight>;
+inline constexpr int kSlots = 8192;  ///< Calls whose scans may be under way, unread or in a graph.
+/// Forward calls that a backward call can be compared with. Those in graphs come on top, by their slots.
+inline constexpr int kMemories = 16384;
 
 /// Left by the first call with each kind of trouble.
 struct Evidence {
@@ -31,6 +30,7 @@ struct Evidence {
   Role role;  ///< The tensor to name.
   Selection selection;
   int64_t offset;  ///< Of the copy, in the arena.
+  int64_t replay;  ///< From 1, for a call in a graph.
 };
 
 /// In the device's memory; all zeros at first.
@@ -39,17 +39,31 @@ struct Ledger {
     unsigned long long hashes[3];  ///< Of Q, K and V.
     bool made_bad_output;
   };
+  struct Runs {
+    int64_t turn;  ///< Of the call that last had the slot.
+    int64_t count;
+  };
   Sights sights[kSlots];
-  Memory memories[kMemories];
+  Runs runs[kSlots];
+  Memory memories[kMemories + kSlots];
   unsigned long long reported;  ///< Bits of troubles that need no more evidence.
   unsigned long long arena;     ///< 256 * the bytes in use + the copies ever made.
+};
+
+struct ReplayCounts {
+  unsigned long long passes[2];  ///< Forward and backward.
+  unsigned long long later;      ///< With NaN or Inf that is no news.
 };
 
 /// In host memory that the device reaches, followed by the arena; all zeros at first.
 struct alignas(4096) Mailbox {
   static constexpr uint32_t kDone = 1U << 8;
   static constexpr uint32_t kHasEvidence = 1U << 9;
-  uint32_t status[kSlots];  ///< These two bits and the trouble. The device writes it last.
+  /// The trouble, these two bits, and from bit 16 on the peaks of Q, K and V. The device writes it last.
+  uint64_t status[kSlots];
+  /// A call in a graph has no status. With evidence, it leaves 1 + its slot under its trouble.
+  uint32_t replayed[kTroubleCount];
+  ReplayCounts replays;
   uint32_t copies_read;
   Evidence evidence[kTroubleCount];
 
@@ -59,6 +73,9 @@ struct alignas(4096) Mailbox {
 /// What the host knows of a call.
 struct Briefing {
   Extract extract;
+  CloserLook look;
+  int64_t turn;
+  bool is_recorded;
   int slot;
   int memory;         ///< Where the forward call leaves its hashes; -1 if it did not.
   uint32_t compared;  ///< Bits 0 to 2: Q, K and V lie where the forward call read them.
@@ -87,6 +104,19 @@ ATTN_HD unsigned long long update(unsigned long long& word, const Change& change
   return expected;
 }
 
+ATTN_HD inline bool has_changed(const Sights& sights, const Briefing& call, const Ledger& ledger, int input) {
+  return (call.compared >> input & 1) != 0 &&
+         ledger.memories[call.memory].hashes[input] != sights.items[input].hash;
+}
+
+/// Whether the scans so far call for a closer look.
+ATTN_HD inline bool is_troubled(const Sights& sights, const Briefing& call, const Ledger& ledger) {
+  bool any = false;
+  for (int i = 0; i < kRoleCount; ++i)
+    any = any || sights.items[i].is_bad() || (i < 3 && has_changed(sights, call, ledger, i));
+  return any;
+}
+
 struct Diagnosis {
   Trouble trouble;
   Role role;
@@ -103,9 +133,7 @@ ATTN_HD inline Diagnosis diagnose(const Sights& sights, const Briefing& call, Le
     Ledger::Memory& memory = ledger.memories[call.memory];
     for (int i = 0; i < 3; ++i) {
       if (!call.backward) memory.hashes[i] = sights.items[i].hash;
-      if ((call.compared >> i & 1) != 0 && memory.hashes[i] != sights.items[i].hash) {
-        return {Trouble::changed, static_cast<Role>(i)};
-      }
+      if (has_changed(sights, call, ledger, i)) return {Trouble::changed, static_cast<Role>(i)};
     }
     if (!call.backward) memory.made_bad_output = sights[Role::out].is_bad();
     if (call.backward && memory.made_bad_output) return {Trouble::bad_input, Role::out};
@@ -154,11 +182,20 @@ ATTN_HD inline Extent claim_room(const Briefing& call, Ledger& ledger, const Mai
   return extent;
 }
 
+/// A peak has no sign, and 16 bits hold enough of the rest.
+inline constexpr int kPeakShift = 15;
+ATTN_HD inline uint32_t shortened(uint32_t peak_bits) {
+  return std::min(peak_bits + (1U << (kPeakShift - 1)), bits_as<uint32_t>(FLT_MAX)) >> kPeakShift;
+}
+
 /// Returns the call's status. If that has kHasEvidence, the copy that the evidence describes is still to be
 /// made.
-ATTN_HD inline uint32_t decide(const Sights& sights, const Briefing& call, Ledger& ledger, Mailbox& mailbox) {
+ATTN_HD inline uint64_t decide(const Sights& sights, const Briefing& call, Ledger& ledger, Mailbox& mailbox) {
+  Ledger::Runs& runs = ledger.runs[call.slot];
+  if (call.is_recorded) runs = {call.turn, runs.turn == call.turn ? runs.count + 1 : 1};
   const Diagnosis found = diagnose(sights, call, ledger);
-  const uint32_t status = Mailbox::kDone | static_cast<uint32_t>(found.trouble);
+  uint64_t status = Mailbox::kDone | static_cast<uint32_t>(found.trouble);
+  for (int i = 0; i < 3; ++i) status |= uint64_t{shortened(sights.items[i].peak_bits)} << 16 * (i + 1);
   if (found.trouble == Trouble::none) return status;
   const uint32_t explained = explained_by(found, sights);
   if ((update(ledger.reported, [&](unsigned long long bits) { return bits | explained; }) &
@@ -172,9 +209,13 @@ ATTN_HD inline uint32_t decide(const Sights& sights, const Briefing& call, Ledge
   evidence.role = found.role;
   evidence.selection = call.extract.around(extent, found.role, sights[found.role].first());
   evidence.offset = offset;
+  evidence.replay = runs.count;
   return status | Mailbox::kHasEvidence;
 }
 
-ATTN_HD inline Trouble trouble_in(uint32_t status) { return static_cast<Trouble>(status & 255); }
+ATTN_HD inline Trouble trouble_in(uint64_t status) { return static_cast<Trouble>(status & 255); }
+inline float peak_in(uint64_t status, int input) {
+  return bits_as<float>(static_cast<uint32_t>(status >> 16 * (input + 1) & 0xffff) << kPeakShift);
+}
 
 }  // namespace attn::capture

@@ -220,6 +220,9 @@ void take_note(std::string_view kind, const char* text) noexcept {
     if (kind == "unseen" && depth == 0) process_report.count(kUnseen, text);
     if (kind == "assume") process_report.edit([&](Report& report) { report.assume(text); });
     if (kind == "doubt") process_report.doubt(text);
+    if (kind == "graph") current->replays().begin_graph(std::stoll(text));
+    if (kind == "replay")
+      current->replays().count_replay(std::stoll(text), std::stoll(std::strchr(text, ' ')));
     if (kind == "rank") process_report.set_rank(std::stoll(text));
     if (kind == "scaler" || kind == "step") current->notice_scaler(kind == "step");
   });

@@ -22,7 +22,8 @@ using Locator = void (*)(char* text, size_t size);
 void set_locator(Locator locator) noexcept;
 
 /// What the Python side has seen. `kind` is "blind" or "unseen" (with what), "assume" or "doubt" (with a
-/// sentence), "rank" (with a number), "scaler" or "step".
+/// sentence), "rank" (with a number), "scaler", "step", "graph" (with a number for the one whose recording
+/// begins) or "replay" (with that number and the step).
 void take_note(std::string_view kind, const char* text) noexcept;
 
 }  // namespace attn::capture

@@ -9,11 +9,13 @@
 #include "core/error.hpp"
 #include "judge/stored.hpp"
 #include "report/merge.hpp"
+#include "screen/screen.hpp"
 
 namespace attn::capture {
 namespace {
 
 constexpr const char* kUnverified = "unverified";
+constexpr int64_t kRoomToScreen = int64_t{1} << 30;
 
 /// One call in each run of `period`. Its place in the run moves by the golden ratio, which keeps step with no
 /// number of layers.
@@ -83,6 +85,8 @@ void Inspector::before(const Call& call) {
     throw;
   }
   facts.call = inputs_of(call);
+  // Another process may write its case file.
+  if (call.functions != 0) facts.call.leave_out_functions(kMaskMod);
   facts.extent = Extent::nothing;
   try {
     facts.extent = download(facts.call, [&](int64_t bytes) {
@@ -126,9 +130,14 @@ void Inspector::examine(const Call& call) {
   const bool dumps = settings_.calls.holds(call.number);
   const bool verifies = settings_.verify > 0 && call.number >= 0 && is_due(call.number, settings_.verify);
   if (!dumps && !verifies) return;
+  if (call.is_recorded) {
+    return process_report_.edit([](Report& report) {
+      report.assume("calls in CUDA graphs are scanned, but not verified or dumped");
+    });
+  }
   const std::lock_guard lock(mutex_);
   if (dumps) dump(call);
-  if (verifies) verify(call);
+  if (verifies) verify(with_functions_checked(call));
 }
 
 void Inspector::dump(const Call& call) {
@@ -163,9 +172,12 @@ std::string Inspector::judge(const Call& call, Report& verdict) {
   if (call.backward || !has_standard_lse(saved.problem)) saved.tensors[Role::lse] = {};
   try {
     validate(saved.problem);
+    // The screen judges all of a call for the price of a sample, if the program leaves it room.
+    const bool is_screened = is_worth_screening(saved.problem) && can_screen(device, saved.problem) &&
+                             device.free_memory() > kRoomToScreen;
     judge_stored(device, saved,
                  {.on_device = true,
-                  .sampled = true,
+                  .sampled = !is_screened,
                   .sample_seed = static_cast<uint64_t>(call.turn),
                   .mean_will_do = true},
                  verdict);

@@ -11,7 +11,9 @@ class Inspector {
       : settings_(settings), process_report_(process_report) {}
 
   /// Whether the call's inputs are saved before its launch, with a wait on both sides.
-  bool guards(const Call& call) const { return settings_.sync || settings_.calls.holds(call.number); }
+  bool guards(const Call& call) const {
+    return !call.is_recorded && (settings_.sync || settings_.calls.holds(call.number));
+  }
   // These two are for guarded calls. They report a fault of the device, and pass its DeviceFault on.
   void before(const Call& call);
   void after(const Call& call, bool threw);

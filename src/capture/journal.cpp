@@ -13,8 +13,8 @@
 namespace attn::capture {
 namespace {
 
-constexpr int64_t kHeadBytes = 128 << 10;  // A multiple of every page size.
-constexpr size_t kReportBytes = 58 << 10;
+constexpr int64_t kHeadBytes = 1 << 20;  // A multiple of every page size.
+constexpr size_t kReportBytes = 500 << 10;
 
 }  // namespace
 
@@ -55,7 +55,7 @@ Journal::Facts& Journal::facts() const { return head_->facts; }
 void Journal::store(Report report) {
   std::string text = render_json(report);
   if (text.size() >= kReportBytes) {
-    for (Finding& finding : report.findings) finding.heat_map.reset();
+    for (Finding& finding : report.findings) finding.heat_map.reset(), finding.history.clear();
     report.coverage.values.erase("operator");
     text = render_json(report);
   }

@@ -27,7 +27,7 @@ typedef struct AttnSeenValue {
   int64_t size[4];
   int64_t stride[4];
   int64_t offset;   /* Elements from the start of its storage. */
-  uint64_t storage; /* Differs between any two storages, even after one is freed. */
+  uint64_t storage; /* Differs between any two storages, even after one is freed; 0 if not known. */
 } AttnSeenValue;
 
 typedef struct AttnSeenCall {
@@ -39,7 +39,8 @@ typedef struct AttnSeenCall {
   const char* kernel; /* What --kernel would call it, or "". */
   const char* layout;
   int32_t backward;
-  uint64_t pair; /* The same in a forward call and its backward call. */
+  uint64_t pair;      /* The same in a forward call and its backward call. */
+  uint64_t functions; /* By which the tracer knows its mask and score functions, or 0. */
 } AttnSeenCall;
 
 /* None of these fails. What `begin` returns, unless NULL, must go to `end`: with no results if the call

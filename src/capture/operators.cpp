@@ -18,12 +18,14 @@ constexpr std::string_view kEfficientResults = "out lse philox_seed philox_offse
 constexpr std::string_view kFlash2 = "py:flash_attn:flash_attn_func";
 constexpr std::string_view kFlash2Packed = "py:flash_attn:flash_attn_varlen_func";
 constexpr std::string_view kFlash3 = "py:flash_attn_interface:flash_attn_func";
+constexpr std::string_view kVllm = "py:vllm.vllm_flash_attn:flash_attn_varlen_func";
 
 constexpr Operator kOperators[]{
     {"aten::_scaled_dot_product_flash_attention", false, bhsd, bottom_right, "torch:flash", kLongResults},
     {"aten::_scaled_dot_product_flash_attention_backward", true, bhsd, bottom_right, "torch:flash",
      kGradients},
     {"aten::_flash_attention_forward", false, bshd, bottom_right, "torch:flash", kFlashResults},
+    {"aten::_flash_attention_forward_no_dropout_inplace", false, bshd, bottom_right, "", "lse"},
     {"aten::_flash_attention_backward", true, bshd, bottom_right, "torch:flash", kGradients},
     {"aten::_scaled_dot_product_flash_attention_for_cpu", false, bhsd, top_left, "torch:flash", "out lse"},
     {"aten::_scaled_dot_product_flash_attention_for_cpu_backward", true, bhsd, top_left, "torch:flash",
@@ -37,6 +39,7 @@ constexpr Operator kOperators[]{
     {"aten::_scaled_dot_product_cudnn_attention", false, bhsd, top_left, "torch:cudnn", kLongResults},
     {"aten::_scaled_dot_product_cudnn_attention_backward", true, bhsd, top_left, "torch:cudnn", kGradients},
     {"aten::_cudnn_attention_forward", false, bhsd, top_left, "torch:cudnn", kLongResults},
+    {"aten::_cudnn_attention_forward_no_dropout_inplace", false, bhsd, top_left, "", "lse"},
     {"aten::_cudnn_attention_backward", true, bhsd, top_left, "torch:cudnn", kGradients},
     {"aten::_scaled_dot_product_attention_math", false, bhsd, top_left, "torch:math", "out"},
     {"flash_attn::_flash_attn_forward", false, bshd, bottom_right, kFlash2, "out lse - rng_state"},
@@ -46,6 +49,8 @@ constexpr Operator kOperators[]{
     {"flash_attn::_flash_attn_varlen_backward", true, bshd, bottom_right, kFlash2Packed, ""},
     {"flash_attn_3::fwd", false, bshd, bottom_right, kFlash3, "out lse"},
     {"flash_attn_3::bwd", true, bshd, bottom_right, kFlash3, kGradients},
+    {"_vllm_fa2_C::varlen_fwd", false, bshd, bottom_right, kVllm, "out lse"},
+    {"_vllm_fa3_C::fwd", false, bshd, bottom_right, kVllm, "out lse"},
 };
 
 /// These mean something else elsewhere.
@@ -93,6 +98,8 @@ void read_option(Call& call, std::string_view name, double value) {
     call.set(kCausal, whole);
     return call.set(kAlign, static_cast<double>(whole == 2 ? bottom_right : top_left));
   }
+  // Context parallelism deals the keys out to the ranks.
+  if (name == "cp_world_size" && value > 1) call.unmodelled = name;
   const KnownName* known = find_name(name);
   if (known == nullptr) return;
   if (known->name == "max_seqlen_q") call.longest_q = static_cast<int64_t>(whole);
@@ -244,7 +251,7 @@ std::string_view kernel_for(const Call& call, const Operator& known) {
   if (!call.tensors[Role::cu_seqlens_q]) return known.kernel;
   if (known.kernel == kFlash3) return "py:flash_attn_interface:flash_attn_varlen_func";
   if (known.kernel == "torch:flash") return "torch:varlen";
-  return known.kernel == kFlash2Packed ? known.kernel : "";
+  return known.kernel.ends_with("varlen_func") ? known.kernel : "";
 }
 
 }  // namespace
@@ -256,7 +263,8 @@ const Operator* find_operator(std::string_view name) {
 
 bool sounds_like_attention(std::string_view name) {
   if (name.starts_with("aten::")) return name == "aten::_native_multi_head_attention";
-  if (name.starts_with("autograd::")) return false;
+  // The last is a part of what the Python package watches.
+  if (name.starts_with("autograd::") || name == "FlexAttentionAutogradOp") return false;
   name.remove_prefix(name.rfind(':') + 1);
   return (mentions(name, "attn") || mentions(name, "attention")) && !mentions(name, "backward") &&
          !mentions(name, "bwd");
@@ -279,6 +287,7 @@ Call read_call(const AttnSeenCall& seen, const Operator* known) {
                   : std::string_view(seen.layout) == "thd" ? thd
                                                            : bshd;
     call.pair = seen.pair;
+    call.functions = seen.functions;
   }
   PerRole<const AttnSeenValue*> given;
   for (const AttnSeenValue& value : std::span(seen.arguments, seen.count)) {
@@ -293,6 +302,10 @@ Call read_call(const AttnSeenCall& seen, const Operator* known) {
       call.unmodelled = name;
     }
   }
+  // An operator that is otherwise top-left and has its heads first decodes from a cache as the others do.
+  if (known != nullptr && known->layout == bhsd && given[Role::seqused_k] != nullptr)
+    call.set(kAlign, static_cast<double>(bottom_right));
+  if (known != nullptr && given[Role::block_table] != nullptr) call.layout = bshd;
   take_tensors(call, given);
   call.kernel = known != nullptr ? kernel_for(call, *known) : seen.kernel;
   return call;

@@ -90,7 +90,26 @@ void ProcessReport::report(Finding finding, const Call& call, const HostCopy* co
 }
 
 void ProcessReport::record(const Call& call, const Outcome& outcome) {
+  if (!call.backward && !call.is_recorded) {
+    const std::lock_guard lock(mutex_);
+    history_.add(call.place, outcome.peaks);
+  }
   if (outcome.trouble == Trouble::none) return;
+  try {
+    record_trouble(call, outcome);
+  } catch (const std::exception& error) {
+    doubt(fmt::format("{} went wrong, but could not be reported: {}", title_of(call), error.what()));
+  }
+}
+
+void ProcessReport::count_later(int64_t bad_calls) {
+  if (bad_calls == 0) return;
+  const std::lock_guard lock(mutex_);
+  later_calls_ += bad_calls - 1;
+  count_locked(later_calls_);
+}
+
+void ProcessReport::record_trouble(const Call& call, const Outcome& outcome) {
   if (outcome.trouble >= Trouble::scaled_input) return record_overflow(call, outcome);
   std::unique_lock lock(mutex_);
   if (outcome.evidence == nullptr) {
@@ -104,9 +123,14 @@ void ProcessReport::record(const Call& call, const Outcome& outcome) {
   if (outcome.trouble == Trouble::bad_input && !call.backward && !overflows_.empty() && !has_scaler_) {
     overflows_.front().reached_weights = true;
   }
+  Finding finding = blame(call, rank(), outcome);
+  if (const auto note = outcome.trouble == Trouble::changed ? std::nullopt : history_.note_on(call.place)) {
+    finding.notes.push_back(*note);
+    if (report_.findings.empty()) finding.history = history_.layers();
+  }
   lock.unlock();
   const HostCopy copy{outcome.copy, outcome.evidence->selection};
-  report(blame(call, rank(), outcome), call, &copy);
+  report(finding, call, &copy);
 }
 
 void ProcessReport::record_overflow(const Call& call, const Outcome& outcome) {

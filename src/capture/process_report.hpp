@@ -6,6 +6,7 @@
 #include <mutex>
 
 #include "capture/cases.hpp"
+#include "capture/history.hpp"
 #include "capture/journal.hpp"
 #include "capture/scanner.hpp"
 
@@ -39,6 +40,7 @@ class ProcessReport {
   void report(Finding finding, const Call& call, const HostCopy* copy);
   /// Calls must come in the order in which they ran.
   void record(const Call& call, const Outcome& outcome);
+  void count_later(int64_t bad_calls);
 
   bool has_scaler() const { return has_scaler_; }
   void notice_scaler(bool ends_step);
@@ -54,6 +56,7 @@ class ProcessReport {
     bool reached_weights = false;
   };
 
+  void record_trouble(const Call& call, const Outcome& outcome);
   void record_overflow(const Call& call, const Outcome& outcome);
   void count_locked(int64_t& counter);
   void publish_locked();
@@ -63,6 +66,7 @@ class ProcessReport {
   Journal journal_;
   std::mutex mutex_;
   Report report_;
+  History history_;
   std::chrono::steady_clock::time_point published_;
   int64_t first_error_turn_ = INT64_MAX;
   int64_t later_calls_ = 0;  ///< Passes with bad inputs after the first error.

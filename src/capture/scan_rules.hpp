@@ -22,6 +22,15 @@ struct Sight {
   ATTN_HD bool is_bad() const { return inverted_first != 0; }
   ATTN_HD int64_t first() const { return is_bad() ? static_cast<int64_t>(~inverted_first) : 0; }
   ATTN_HD float peak() const { return bits_as<float>(peak_bits); }
+  /// `flat` is its row-major number.
+  ATTN_HD void add(double value, int64_t flat) {
+    if (fabs(value) <= DBL_MAX) {
+      peak_bits = std::max(peak_bits, bits_as<unsigned>(static_cast<float>(fmin(fabs(value), FLT_MAX))));
+      return;
+    }
+    ++(value == value ? infinities : nans);
+    inverted_first = std::max(inverted_first, ~static_cast<unsigned long long>(flat));
+  }
   ATTN_HD void merge(const Sight& other) {
     hash += other.hash;
     nans += other.nans;
@@ -58,6 +67,8 @@ struct Target {
   TensorView view;  ///< With its axes in the walk's order.
   LiveRows live;
   Tolerate tolerate = Tolerate::nothing;
+  bool hashes = true;
+  bool looks = true;  ///< For NaN and Inf.
 
   ATTN_HD bool is_plain() const {
     return walk.whole && (view.dtype == DType::f16 || view.dtype == DType::bf16 || view.dtype == DType::f32);
@@ -78,18 +89,11 @@ ATTN_HD inline __attribute__((noinline)) Sight inspect_packet(const Target& targ
   for (int lane = 0; lane < spot.lanes(); ++lane, offset += view.stride[kColumn]) {
     const double value = load(view.data, view.dtype, offset);
     sight.hash += mix(bits_as<uint64_t>(value), offset);
-    if (fabs(value) <= DBL_MAX) {
-      sight.peak_bits =
-          std::max(sight.peak_bits, bits_as<unsigned>(static_cast<float>(fmin(fabs(value), FLT_MAX))));
-      continue;
-    }
     const bool tolerated = target.tolerate == Tolerate::infinity
                                ? value == value
                                : target.tolerate == Tolerate::minus_infinity && value < 0;
-    if (tolerated || !target.live.hold(index)) continue;
-    ++(value == value ? sight.infinities : sight.nans);
-    if (!sight.is_bad())
-      sight.inverted_first = ~static_cast<unsigned long long>(target.walk.flat(place) + lane);
+    if (fabs(value) <= DBL_MAX || (target.looks && !tolerated && target.live.hold(index)))
+      sight.add(value, target.walk.flat(place) + lane);
   }
   return sight;
 }
@@ -182,12 +186,14 @@ ATTN_INLINE Sight scan_share(const Target& target, const Share& share) {
     } else {
       quick = wide ? glance<uint32_t, false>(target, share) : glance<uint16_t, false>(target, share);
     }
+    if (!target.hashes) quick.hash = 0;
+    if (!target.looks) quick.peak_bits = 0;
     if (quick.peak() <= FLT_MAX) return quick;
   }
   Sight sight{};
   rules::traverse<false, 1>(target.walk, AnyPackets{target}, sight, share.first, share.end, share.step,
                             share.step_place);
-  if (target.is_plain()) sight.hash = quick.hash;
+  if (target.is_plain() || !target.hashes) sight.hash = quick.hash;
   return sight;
 }
 

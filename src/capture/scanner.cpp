@@ -22,36 +22,6 @@ void* map_zeros(int64_t bytes) {
   return pages;
 }
 
-Target target_of(const Call& call, Role role) {
-  TensorView view = call.tensors[role].without_broadcast();
-  // NaN in a gradient's unused rows goes on into the weights' gradients, so every row counts there.
-  const LiveRows live = is_gradient(role) ? LiveRows{} : live_rows(call.tensors, role);
-  // An LSE's rows make whole packets; its one column does not.
-  if (role == Role::lse && live.offsets == nullptr) {
-    std::rotate(view.size.begin(), view.size.begin() + 3, view.size.end());
-    std::rotate(view.stride.begin(), view.stride.begin() + 3, view.stride.end());
-  }
-  Target target{role, rules::Walk::along(view), {}, live};
-  target.view = target.walk.add(view);
-  if (rule_of(role).is_logit) target.tolerate = Tolerate::minus_infinity;
-  if (role == Role::lse) target.tolerate = Tolerate::infinity;
-  return target;
-}
-
-std::vector<Target> targets_of(const Call& call, const ForwardLink& link, bool inputs) {
-  std::vector<Target> targets;
-  for (const Role role : kRoles) {
-    const TensorView& view = call.tensors[role];
-    if (!view || view.count() == 0 || view.dtype == DType::boolean || view.dtype == DType::i32) continue;
-    if (call.reads(role) != inputs) continue;
-    // A page pool is mostly other requests' memory. The forward scan has seen a backward call's `out`.
-    if (call.tensors[Role::block_table] && (role == Role::k || role == Role::v)) continue;
-    if (call.backward && role == Role::out && link.memory >= 0) continue;
-    targets.push_back(target_of(call, role));
-  }
-  return targets;
-}
-
 class CpuScanner final : public AsyncScanner {
  public:
   explicit CpuScanner(int64_t cap)
@@ -73,8 +43,10 @@ class CpuScanner final : public AsyncScanner {
   }
 
   void settle(const Briefing& briefing, void* /*stream*/) override {
-    const uint32_t status =
-        decide(std::exchange(ledger_->sights[briefing.slot], {}), briefing, *ledger_, *mailbox());
+    Sights sights = std::exchange(ledger_->sights[briefing.slot], {});
+    briefing.look.take(briefing.extract.tensors, sights[Role::out], is_troubled(sights, briefing, *ledger_),
+                       0, 1, [&](Role role, const Sight& sight) { sights[role].merge(sight); });
+    const uint64_t status = decide(sights, briefing, *ledger_, *mailbox());
     const Evidence& evidence = mailbox()->evidence[static_cast<int>(trouble_in(status))];
     if ((status & Mailbox::kHasEvidence) != 0 && evidence.selection.extent != Extent::nothing) {
       briefing.extract.copy(evidence.selection, mailbox()->arena() + evidence.offset, 0, 1, 0, 1);
@@ -89,15 +61,6 @@ class CpuScanner final : public AsyncScanner {
 
 }  // namespace
 
-LiveRows live_rows(const Tensors& tensors, Role role) {
-  const auto entries = [&](Role table) { return static_cast<const int32_t*>(tensors[table].data); };
-  if (has_key_rows(role)) {
-    return {entries(Role::cu_seqlens_k), entries(Role::seqused_k), tensors[Role::cu_seqlens_k].count() - 1};
-  }
-  if (!has_query_rows(role)) return {};
-  return {entries(Role::cu_seqlens_q), nullptr, tensors[Role::cu_seqlens_q].count() - 1};
-}
-
 Extract extract_of(const Call& call) { return {call.tensors, !call.has_tables()}; }
 
 AsyncScanner::AsyncScanner(int64_t cap)
@@ -111,9 +74,9 @@ AsyncScanner::AsyncScanner(int64_t cap)
 AsyncScanner::~AsyncScanner() { munmap(mailbox_, mapped_); }
 
 int AsyncScanner::before(const Call& call, const ForwardLink& link) {
-  const std::vector<Target> targets = targets_of(call, link, true);
+  const std::vector<Target> targets = targets_before(call, link);
   std::unique_lock lock(mutex_);
-  if (free_slots_.empty()) throw Inconclusive("the program ran too far ahead of the scans");
+  if (free_slots_.empty()) throw Inconclusive("too many calls were in graphs, or ahead of their scans");
   const int slot = free_slots_.back();
   free_slots_.pop_back();
   lock.unlock();
@@ -122,10 +85,18 @@ int AsyncScanner::before(const Call& call, const ForwardLink& link) {
 }
 
 void AsyncScanner::after(const Call& call, int slot, const ForwardLink& link, bool has_scaler) {
-  const std::vector<Target> targets = targets_of(call, link, false);
+  const std::vector<Target> targets = targets_after(call, link);
   if (!targets.empty()) scan(targets, slot, call.stream);
 
-  Briefing briefing{extract_of(call), slot, link.memory, link.compared, call.backward, has_scaler};
+  Briefing briefing{extract_of(call),
+                    closer_look_at(call, link),
+                    call.turn,
+                    call.is_recorded,
+                    slot,
+                    link.memory,
+                    link.compared,
+                    call.backward,
+                    has_scaler};
   // A gradient sums one term for each query.
   const TensorView& q = call.tensors[Role::q];
   const double terms = static_cast<double>(std::max<int64_t>(q.size[kRow] * briefing.extract.group(), 1));
@@ -152,19 +123,46 @@ int64_t AsyncScanner::room_for(int64_t bytes) {
 }
 
 std::optional<Outcome> AsyncScanner::outcome(const Call& call, int slot) const {
-  const uint32_t status = std::atomic_ref(mailbox_->status[slot]).load();
+  const uint64_t status = std::atomic_ref(mailbox_->status[slot]).load();
   if ((status & Mailbox::kDone) == 0) return std::nullopt;
-  Outcome outcome{trouble_in(status)};
-  if ((status & Mailbox::kHasEvidence) != 0) {
-    outcome.evidence = &mailbox_->evidence[static_cast<int>(outcome.trouble)];
-    outcome.copy =
-        extract_of(call).packed(outcome.evidence->selection, mailbox_->arena() + outcome.evidence->offset);
-  }
+  Outcome outcome = (status & Mailbox::kHasEvidence) != 0 ? outcome_of(call, trouble_in(status))
+                                                          : Outcome{trouble_in(status)};
+  for (int i = 0; i < 3; ++i) outcome.peaks.at(i) = peak_in(status, i);
   return outcome;
 }
 
-void AsyncScanner::release(int slot, const Outcome& outcome) {
-  if (outcome.evidence != nullptr) ++std::atomic_ref(mailbox_->copies_read);
+Outcome AsyncScanner::outcome_of(const Call& call, Trouble with_evidence) const {
+  const Evidence& evidence = mailbox_->evidence[static_cast<int>(with_evidence)];
+  return {with_evidence, &evidence,
+          extract_of(call).packed(evidence.selection, mailbox_->arena() + evidence.offset)};
+}
+
+void AsyncScanner::free_copy() { ++std::atomic_ref(mailbox_->copies_read); }
+
+std::optional<AsyncScanner::TroubledReplay> AsyncScanner::next_troubled_replay() {
+  std::optional<TroubledReplay> first;
+  for (int trouble = 0; trouble < kTroubleCount; ++trouble) {
+    const auto slot = static_cast<int>(std::atomic_ref(mailbox_->replayed[trouble]).load()) - 1;
+    const Evidence& evidence = mailbox_->evidence[trouble];
+    if (slot >= 0 && (!first || evidence.replay < first->evidence->replay))
+      first = {slot, static_cast<Trouble>(trouble), &evidence};
+  }
+  // The device writes each of them just once.
+  if (first) std::atomic_ref(mailbox_->replayed[static_cast<int>(first->trouble)]).store(0);
+  return first;
+}
+
+ReplayCounts AsyncScanner::new_replays() {
+  const auto growth = [](unsigned long long& counter, unsigned long long& counted) {
+    const unsigned long long now = std::atomic_ref(counter).load();
+    return now - std::exchange(counted, now);
+  };
+  ReplayCounts& counts = mailbox_->replays;
+  return {{growth(counts.passes[0], counted_.passes[0]), growth(counts.passes[1], counted_.passes[1])},
+          growth(counts.later, counted_.later)};
+}
+
+void AsyncScanner::release(int slot) {
   std::atomic_ref(mailbox_->status[slot]).store(0);
   const std::lock_guard lock(mutex_);
   free_slots_.push_back(slot);

@@ -3,19 +3,15 @@
 #include <mutex>
 
 #include "capture/decision.hpp"
+#include "capture/targets.hpp"
 
 namespace attn::capture {
-
-/// What a backward call shares with its forward call.
-struct ForwardLink {
-  int memory = -1;
-  uint32_t compared = 0;
-};
 
 struct Outcome {
   Trouble trouble = Trouble::none;
   const Evidence* evidence = nullptr;  ///< Only for the first of its kind.
-  Tensors copy;  ///< On the host, until the slot is released. Absent if there was no room.
+  Tensors copy;                  ///< On the host, until the slot is released. Absent if there was no room.
+  std::array<float, 3> peaks{};  ///< Of Q, K and V.
 };
 
 /// Scans the calls of one device on their own streams, and never makes the host wait for them.
@@ -31,8 +27,24 @@ class AsyncScanner {
   void after(const Call& call, int slot, const ForwardLink& link, bool has_scaler);
   /// Nothing until the device has got that far. It only reads host memory, so it works after a fault too.
   std::optional<Outcome> outcome(const Call& call, int slot) const;
-  /// After an outcome has been dealt with.
-  void release(int slot, const Outcome& outcome);
+  Outcome outcome_of(const Call& call, Trouble with_evidence) const;
+  /// After an outcome with evidence has been dealt with.
+  void free_copy();
+  void release(int slot);
+
+  // These four are for calls in graphs. Only one thread at a time may ask.
+  struct TroubledReplay {
+    int slot;
+    Trouble trouble;
+    const Evidence* evidence;
+  };
+  std::optional<TroubledReplay> next_troubled_replay();
+  /// Since the last time.
+  ReplayCounts new_replays();
+  /// It expires when the graph that the stream is recording can run no more. Throws Inconclusive.
+  virtual std::weak_ptr<void> life_of_graph(void* /*stream*/) { return {}; }
+  /// Waits for all of the device's work.
+  virtual void drain() {}
 
   /// False once the device can no longer finish what was queued.
   virtual bool is_alive() = 0;
@@ -58,6 +70,7 @@ class AsyncScanner {
   std::mutex mutex_;
   int64_t exposed_ = 0;
   std::vector<int> free_slots_;
+  ReplayCounts counted_{};
 };
 
 Extract extract_of(const Call& call);

@@ -27,9 +27,19 @@ bool is_same_memory(const TensorView& a, const TensorView& b) {
 Session::Session(Settings settings)
     : settings_(std::move(settings)), process_report_(settings_), inspector_(settings_, process_report_) {}
 
+Session::~Session() {
+  reader_ = {};
+  for (auto& [key, state] : devices_) {
+    // A graph that outlives the capture goes on scanning.
+    if (state.scanner && replays_.holds(*state.scanner)) std::ignore = state.scanner.release();
+  }
+}
+
 bool Session::number_call(Watched& watched) {
   Call& call = watched.call;
   const std::lock_guard lock(mutex_);
+  // The part moves on at a pace that keeps step with no number of layers.
+  if (is_large(call) && !settings_.sync) watched.link.part = static_cast<int>(mix(next_turn_) % kParts);
   if (!call.backward) {
     call.number = next_number_++;
     watched.link.memory = static_cast<int>(call.number % kMemories);
@@ -40,12 +50,13 @@ bool Session::number_call(Watched& watched) {
     call.place = forward.place;
     const auto state = devices_.find(key_of(call.device));
     if (state != devices_.end() && forward.scanner == state->second.scanner.get() &&
-        next_number_ - call.number < kMemories) {
-      watched.link.memory = static_cast<int>(call.number % kMemories);
+        forward.is_recorded == call.is_recorded &&
+        (call.is_recorded || next_number_ - call.number < kMemories)) {
+      watched.link = forward.link;
       // Recomputed, offloaded or passed around a ring, an input is new memory and may rightly hold other
       // bits.
       for (int i = 0; i < 3; ++i) {
-        const bool same = forward.storages[i] == call.storages.items[i] &&
+        const bool same = forward.storages[i] != 0 && forward.storages[i] == call.storages.items[i] &&
                           is_same_memory(forward.inputs[i], call.tensors.items[i]);
         watched.link.compared |= same ? 1U << i : 0;
       }
@@ -91,7 +102,10 @@ void Session::start_reader() {
   const std::unique_ptr<sigset_t, void (*)(sigset_t*)> restore(
       &before, [](sigset_t* mask) { pthread_sigmask(SIG_SETMASK, mask, nullptr); });
   reader_ = std::jthread([this](const std::stop_token& stop) {
-    for (; !stop.stop_requested(); std::this_thread::sleep_for(2ms)) read_outcomes();
+    for (; !stop.stop_requested(); std::this_thread::sleep_for(2ms)) {
+      read_outcomes();
+      replays_.read(next_turn_);
+    }
   });
 }
 
@@ -114,6 +128,7 @@ bool Session::attempt(const Call& call, const std::function<void()>& work) {
 
 std::optional<Session::Watched> Session::begin(const Call& call) {
   Watched watched{call};
+  watched.call.is_recorded = is_recording(call.device, call.stream);
   if (!number_call(watched)) return std::nullopt;
   process_report_.count(kOperators, call.name.text());
   if (watched.call.number < 0) {
@@ -121,10 +136,6 @@ std::optional<Session::Watched> Session::begin(const Call& call) {
         kBlindSpots,
         "a backward call could not be matched to its forward call, so it has no number, and was "
         "only scanned");
-  }
-  if (is_recording(call.device, call.stream)) {
-    process_report_.count(kUnwatched, "they were recorded into a CUDA graph, whose replays run unseen");
-    return watched;
   }
   attempt(watched.call, [&] {
     {
@@ -136,21 +147,25 @@ std::optional<Session::Watched> Session::begin(const Call& call) {
     AsyncScanner* scanner = scanner_for(call.device);
     watched.slot = scanner->before(watched.call, watched.link);
     watched.scanner = scanner;
+    if (watched.call.is_recorded && !call.backward) watched.link.memory = kMemories + watched.slot;
   });
   return watched;
 }
 
 void Session::end(Watched watched, bool threw) {
   const Call& call = watched.call;
-  Forward forward{.number = call.number, .place = call.place};
+  Forward forward{
+      .number = call.number, .place = call.place, .link = watched.link, .is_recorded = call.is_recorded};
   watched.lacks_result = !threw && !call.backward && !call.tensors[Role::out];
   const auto conclude = [&] {
     if (inspector_.guards(call)) inspector_.after(call, threw);
-    if (call.is_function && is_recording(call.device, call.stream))
-      throw Inconclusive("a CUDA graph began inside them");
+    if (call.is_function && call.is_recorded != is_recording(call.device, call.stream))
+      throw Inconclusive("a CUDA graph began or ended inside them");
     watched.scanner->after(call, watched.slot, watched.link, process_report_.has_scaler());
     forward.scanner = watched.scanner;
-    {
+    if (call.is_recorded) {
+      replays_.add(call, *watched.scanner, watched.slot);
+    } else {
       const std::lock_guard lock(mutex_);
       waiting_.push_back(watched);
       ++std::atomic_ref(process_report_.journal().facts().unread);
@@ -200,15 +215,11 @@ bool Session::read_outcomes() {
     if (next.scanner == nullptr) {
       process_report_.notice_scaler(true);
     } else if (const std::optional<Outcome> outcome = next.scanner->outcome(next.call, next.slot)) {
-      facts.read[next.call.backward ? 1 : 0] += next.lacks_result ? 0 : 1;
+      std::atomic_ref(facts.read[next.call.backward ? 1 : 0]) += next.lacks_result ? 0 : 1;
       --std::atomic_ref(facts.unread);
-      try {
-        process_report_.record(next.call, *outcome);
-      } catch (const std::exception& error) {
-        process_report_.doubt(
-            fmt::format("{} went wrong, but could not be reported: {}", title_of(next.call), error.what()));
-      }
-      next.scanner->release(next.slot, *outcome);
+      process_report_.record(next.call, *outcome);
+      if (outcome->evidence != nullptr) next.scanner->free_copy();
+      next.scanner->release(next.slot);
     } else {
       return any;
     }
@@ -237,6 +248,8 @@ void Session::finish() {
     process_report_.edit([&](Report& report) { report.results.push_back(note); });
   }
   read_outcomes();
+  if (!gave_up_) replays_.drain();
+  replays_.read(next_turn_);
   process_report_.publish();
 }
 

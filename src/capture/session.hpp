@@ -5,6 +5,7 @@
 #include <unordered_map>
 
 #include "capture/inspector.hpp"
+#include "capture/replays.hpp"
 
 namespace attn::capture {
 
@@ -22,8 +23,12 @@ class Session {
 
   /// Throws Inconclusive.
   explicit Session(Settings settings);
+  Session(const Session&) = delete;
+  Session& operator=(const Session&) = delete;
+  ~Session();
 
   ProcessReport& process_report() { return process_report_; }
+  Replays& replays() { return replays_; }
 
   /// Nothing for the backward call of a forward call that was part of another.
   std::optional<Watched> begin(const Call& call);
@@ -45,6 +50,8 @@ class Session {
     std::array<TensorView, 3> inputs;
     std::array<uint64_t, 3> storages{};
     Place place;
+    ForwardLink link;
+    bool is_recorded = false;
   };
   struct DeviceState {
     std::unique_ptr<AsyncScanner> scanner;
@@ -64,10 +71,11 @@ class Session {
   Settings settings_;
   ProcessReport process_report_;
   Inspector inspector_;
+  Replays replays_{process_report_};
 
   std::mutex mutex_;  ///< For the members up to `waiting_`.
   int64_t next_number_ = 0;
-  int64_t next_turn_ = 0;
+  std::atomic<int64_t> next_turn_ = 0;
   std::map<int, DeviceState> devices_;  ///< By GPU, or -1.
   std::unordered_map<uint64_t, Forward> forwards_;
   std::deque<uint64_t> pairs_;  ///< The keys of `forwards_`, oldest first.

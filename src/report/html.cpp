@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <set>
 
 #include "core/text.hpp"
 #include "report/explain.hpp"
@@ -167,6 +168,35 @@ std::string draw(const MaskPicture& whole) {
       colour_key('m', {"hidden", "seen", "seen, but must be hidden", "hidden, but must be seen"}));
 }
 
+/// One line for each layer, coloured by the growth since its first step.
+std::string draw(const std::vector<Peaks>& layers, size_t tensor) {
+  constexpr std::array kGrowth{1.5F, 3.0F, 10.0F, 100.0F};
+  std::set<int64_t> steps;
+  for (const Peaks& layer : layers) steps.insert(layer.steps.begin(), layer.steps.end());
+  if (steps.size() < 2) return {};
+  std::string html = fmt::format(
+      "<figure class=\"history\"><figcaption>Largest |{}|, by layer and step</figcaption><div "
+      "class=\"map\">\n",
+      name_of(static_cast<Role>(tensor)));
+  for (const Peaks& layer : layers) {
+    const std::vector<float>& peaks = layer.largest.at(tensor);
+    html += element("span", layer.module) + "<div class=\"cells\">";
+    for (const int64_t step : steps) {
+      const size_t at = std::ranges::lower_bound(layer.steps, step) - layer.steps.begin();
+      html += at >= std::min(peaks.size(), layer.steps.size())
+                  ? "<i></i>"
+                  : fmt::format(R"(<i class="h{}" title="step {}: {:.3g}"></i>)",
+                                std::ranges::lower_bound(kGrowth, peaks[at] / peaks[0]) - kGrowth.begin(),
+                                layer.steps[at], peaks[at]);
+    }
+    html += "</div>\n";
+  }
+  html += fmt::format("<span></span><div class=\"axis\"><span>step {}</span><span>step {}</span></div></div>",
+                      with_commas(*steps.begin()), with_commas(*steps.rbegin()));
+  return html + colour_key('h', {"to 1.5x the first", "to 3x", "to 10x", "to 100x", "beyond"}) +
+         "</figure>\n";
+}
+
 std::string card(const Finding& finding) {
   std::string html =
       fmt::format("<article class=\"{0}\" id=\"{1}\"><h3><b>{0}[{2}]</b> {3}</h3>\n", standing_of(finding),
@@ -174,6 +204,7 @@ std::string card(const Finding& finding) {
   html += definitions(evidence_of(finding));
   if (finding.heat_map) html += draw(*finding.heat_map);
   if (finding.mask) html += draw(*finding.mask);
+  for (size_t tensor = 0; tensor < 3; ++tensor) html += draw(finding.history, tensor);
   html += definitions(advice_of(finding), "commands");
   const Explanation about = explanation_of(finding.code);
   return html + fmt::format("<details><summary>What {} means</summary>{}</details></article>\n",

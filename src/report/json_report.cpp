@@ -78,6 +78,15 @@ void fields(auto& field, Where& where) {
   field("module", where.module, kIfSet);
   field("step", where.step);
   field("stack", where.stack);
+  field("replay", where.replay);
+}
+
+void fields(auto& field, Peaks& peaks) {
+  field("module", peaks.module);
+  field("steps", peaks.steps);
+  field("q", peaks.largest[0]);
+  field("k", peaks.largest[1]);
+  field("v", peaks.largest[2]);
 }
 
 void fields(auto& field, Finding& finding) {
@@ -104,6 +113,7 @@ void fields(auto& field, Finding& finding) {
   field("call", finding.call);
   field("rank", finding.rank);
   field("where", finding.where);
+  field("history", finding.history, kIfSet);
   field("pass", finding.pass);
   field("occurrences", finding.occurrences);
   field("accepted", finding.accepted);

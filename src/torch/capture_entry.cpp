@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 
+#include "capture/call.hpp"
 #include "capture/hooks.hpp"
 #include "capture/run.hpp"
 #include "plugin/attn_check.h"
@@ -51,6 +52,8 @@ ATTN_EXPORT void attn_check_capture_note(const char* kind, const char* text) {
 }
 
 ATTN_EXPORT void attn_check_capture_locate_by(capture::Locator locator) { capture::set_locator(locator); }
+
+ATTN_EXPORT void attn_check_capture_trace_by(capture::Tracer tracer) { capture::set_tracer(tracer); }
 
 ATTN_EXPORT void* attn_check_capture_begin(const AttnSeenCall* call) {
   return capture::observer_hooks().begin(call);

@@ -99,6 +99,15 @@ struct Where {
   std::string module;              ///< Its path in the model, if it ran in one.
   std::optional<int64_t> step;     ///< Of the optimizer, from 0.
   std::vector<std::string> stack;  ///< The user's Python frames, innermost last.
+  std::optional<int64_t> replay;   ///< Of the CUDA graph that holds it, from 1.
+};
+
+/// One layer of a captured program over time.
+struct Peaks {
+  std::string module;
+  std::vector<int64_t> steps;
+  std::array<std::vector<float>, 3>
+      largest;  ///< |q|, |k| and |v|: at each step, and since the one before it.
 };
 
 /// Begins the key of a fault that is the same one in whichever tensor it shows.
@@ -121,6 +130,7 @@ struct Finding {
   std::optional<int64_t> call;  ///< `capture`: the number of the forward call.
   std::optional<int64_t> rank;
   std::optional<Where> where;
+  std::vector<Peaks> history;          ///< Of each layer, up to the call.
   std::optional<int64_t> case_number;  ///< The first case or seed that showed it.
   std::optional<Pass> pass;
   std::optional<Size> size;

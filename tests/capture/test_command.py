@@ -175,7 +175,7 @@ def test_a_full_disk_loses_only_the_case_file(command):
         source,
         "--calls",
         "0:2",
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000)),
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (1_500_000, 1_500_000)),
     )
     (finding,) = run.findings
     assert (run.report["program_exit"], finding["call"], "case_file" in finding) == (0, 1, False)

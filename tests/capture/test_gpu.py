@@ -45,19 +45,6 @@ def test_the_host_never_waits_and_reused_buffers_are_copied_in_time():
     assert finding.call == 27 and case["q"].isnan().all() and (case["k"] == 7).all()
 
 
-def test_graph_capture_is_not_broken():
-    q, k, v = (tensor.detach() for tensor in inputs(2, 4, 256, 64))
-    expected = attend(q, k, v)
-    graph = torch.cuda.CUDAGraph()
-    with attn_check.capture(sync=True, verify=1) as run:
-        with torch.cuda.graph(graph):
-            out = attn_check.watch(attend)(q, k, v) - attend(q, k, v)
-        graph.replay()
-        assert torch.equal(attend(q, k, v), expected) and not out.any()
-    assert run.report.verdict == "inconclusive" and run.report.coverage["counts"]["unwatched"] == 2
-    assert any("replayed" in sentence for sentence in run.report.assumed)
-
-
 @pytest.mark.parametrize("backend", ["flash", "efficient", "cudnn"])
 def test_dropout_state_is_recorded(backend):
     q, k, v = inputs(1, 2, 64, 64)

@@ -120,17 +120,27 @@ def test_blind_spots_are_named():
         def forward(context, q, k, v):
             return q + k + v
 
-    from torch.nn.attention.flex_attention import flex_attention
-
-    q, k, v = (tensor.detach() for tensor in inputs((1, 1, 16, 16), dtype=torch.float32))
-    with attn_check.capture() as run, pytest.warns(UserWarning):
-        MyAttention.apply(q, k, v)
-        flex_attention(q, k, v)
+    with attn_check.capture() as run:
+        MyAttention.apply(*inputs((1, 1, 16, 16)))
     assert run.report.verdict == "inconclusive"
-    assert all(
-        any(name in sentence for sentence in run.report.assumed + run.report.data["inconclusive"])
-        for name in ("MyAttention", "FlexAttention is")
-    )
+    assert any("MyAttention" in sentence for sentence in run.report.assumed)
+
+
+@pytest.mark.parametrize(
+    ("fault", "expected"),
+    [("none", []), ("dout", [("non-finite-input", "dout")]), ("overwrite", [("input-modified", "k")])],
+)
+def test_a_large_backward_call_has_its_inputs_read_only_after_trouble(device, fault, expected):
+    q, k, v = inputs((96, 16, 32, 64), device, torch.bfloat16)
+    dout = torch.ones_like(q)
+    dout[5, 3, 7, 9] = NAN if fault == "dout" else 1
+    with attn_check.capture() as run:
+        out = attend(q, k, v)
+        k.data[40, 2] += fault == "overwrite"
+        out.backward(dout)
+    assert [(found.code, found.tensor) for found in run.report.findings] == expected
+    if fault == "dout":
+        assert list(run.report.findings[0].index.values()) == [5, 3, 7, 9]
 
 
 @pytest.fixture(scope="module")

@@ -136,3 +136,29 @@ def test_an_argument_that_is_not_understood_is_never_blamed(function, gain, keyw
     with attn_check.capture(verify=1) as run:
         attn_check.watch(function, layout="bhsd")(*leading, *torch.randn(3, 1, 8, 8, 16), **keywords)
     assert run.report.verdict == verdict, str(run.report)
+
+
+def test_a_slow_blow_up_shows_in_the_layer_s_history(command):
+    source = """
+import torch
+class Layer(torch.nn.Module):
+    def forward(self, gain):
+        x = torch.ones(1, 1, 4, 8)
+        return torch.nn.functional.scaled_dot_product_attention(x, x, x * gain)
+class Model(torch.nn.ModuleDict):
+    def forward(self, step):
+        self["<calm>"](torch.tensor(2.0)), self.wild(torch.tensor(2.0) ** step)
+model = Model({"<calm>": Layer(), "wild": Layer()})
+optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)])
+for step in range(0, 200):
+    model(step * 0.6 if step < 199 else 128)
+    optimizer.step()
+"""
+    (finding,) = command.script(source, "--html", "page.html").findings
+    calm, wild = finding["history"]
+    assert (calm["module"], set(calm["v"]), set(wild["q"])) == ("<calm>", {2}, {1})
+    assert len(wild["steps"]) == 32 and wild["steps"][0] == 0 and wild["steps"][-12:] == list(range(188, 200))
+    assert wild["v"][:-1] == pytest.approx([2 ** (0.6 * step) for step in wild["steps"][:-1]], rel=0.01)
+    assert any(note["label"] == "history" and "e+35" in note["text"] for note in finding["notes"])
+    page = Path("page.html").read_text()
+    assert page.count('<figure class="history">') == 3 and "<span>&lt;calm&gt;</span>" in page

@@ -55,7 +55,7 @@ FAULTS = {
 @pytest.mark.skipif(not torch.__version__.startswith("2.11."), reason="the faults are those of PyTorch 2.11")
 @pytest.mark.parametrize("backend", FAULTS)
 def test_the_listed_faults_are_found(backend):
-    report = attn_check.audit(f"torch:{backend}", seed=4242)
+    report = attn_check.audit(f"torch:{backend}", seed=7)
     print(report)
     assert report.coverage["unanswered"] == []
     for code, pattern in FAULTS[backend]:

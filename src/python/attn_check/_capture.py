@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from ._library import FOLDER, InputError, ask, library
 from ._notes import current_capture
 from ._report import Report
-from ._startup import attach, note_extensions
+from ._startup import attach
 from ._values import Layout, checked_layout
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -70,6 +70,8 @@ def _start_heir() -> subprocess.Popen[bytes]:
 
 
 def _conclude(failed: bool, heir: subprocess.Popen[bytes] | None) -> Report:
+    from ._library_watch import note_extensions
+
     note_extensions()
     library().attn_check_capture_finish(1)
     if heir:

@@ -213,7 +213,7 @@ class Arithmetic:
     def detach(self, x: Operand) -> Operand:
         return self._op("detach", x) if "float" in self._dtype else x
 
-    def to_copy(self, x: Operand, **_: object) -> Operand:
+    def to_copy(self, x: Operand, *_: object, **__: object) -> Operand:
         return x if isinstance(x, Value) and x.dtype == self._dtype else self._op("cast", x)
 
 
@@ -223,5 +223,10 @@ _DIRECT = {
 _DIRECT |= {"pow": "power", "bitwise_and": "and", "bitwise_or": "or", "bitwise_xor": "xor"}
 _DIRECT |= {"clamp_min": "maximum", "clamp_max": "minimum", "fmax": "maximum", "fmin": "minimum"}
 _ALIASES = {"__lshift__": "lshift", "bitwise_left_shift": "lshift", "__rshift__": "rshift"}
-_ALIASES |= {"bitwise_right_shift": "rshift", "hardtanh": "clamp", "sgn": "sign"}
+_ALIASES |= {
+    "bitwise_right_shift": "rshift",
+    "hardtanh": "clamp",
+    "sgn": "sign",
+    "convert_element_type": "to_copy",
+}
 _ALIASES |= dict.fromkeys(("clone", "alias", "lift_fresh", "view", "expand", "squeeze", "unsqueeze"), "same")

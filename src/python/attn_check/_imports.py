@@ -1,11 +1,14 @@
-"""Runs a function when a module has been imported, without importing it."""
+"""Changes a module when it has been imported, without importing it."""
 
 import fnmatch
+import functools
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
+
+from ._notes import harmless
 
 Action = Callable[[ModuleType], None]
 
@@ -58,3 +61,49 @@ def when_imported(pattern: str, action: Action) -> None:
     if _finder not in sys.meta_path:
         sys.meta_path.insert(0, _finder)
     _finder.actions.append((pattern, action))
+
+
+def around(module_name: str, path: str, wrapper: Callable[..., Any]) -> None:
+    """Each call of a function goes to `wrapper`, with the function in front of its arguments.
+
+    One that this version lacks is left, and so are the calls that torch.compile traces.
+    """
+
+    def patch(module: ModuleType) -> None:
+        *owners, name = path.split(".")
+        owner: Any = module
+        for part in owners:
+            owner = getattr(owner, part, None)
+        function: Any = getattr(owner, name, None)
+        if function is None:
+            return
+
+        @functools.wraps(function)
+        def wrapped(*arguments: Any, **keywords: Any) -> Any:
+            if sys.modules["torch"].compiler.is_dynamo_compiling():
+                return function(*arguments, **keywords)
+            return wrapper(function, *arguments, **keywords)
+
+        replace(module, owner, name, wrapped)
+
+    when_imported(module_name, patch)
+
+
+def before(module_name: str, path: str, action: Callable[..., None]) -> None:
+    """Calls `action` with the positional arguments of each call."""
+
+    def noted(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+        with harmless(f"following {path}"):
+            action(*arguments)
+        return function(*arguments, **keywords)
+
+    around(module_name, path, noted)
+
+
+def replace(module: ModuleType, owner: object, name: str, new: object) -> None:
+    """Also in the packages above the module that have passed it on."""
+    old, package = vars(owner).get(name), module.__name__
+    setattr(owner, name, new)
+    while owner is module and (package := package.rpartition(".")[0]):
+        if old is not None and getattr(sys.modules.get(package), "__dict__", {}).get(name) is old:
+            setattr(sys.modules[package], name, new)

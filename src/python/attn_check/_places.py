@@ -25,7 +25,7 @@ class Places:
     def __init__(self) -> None:
         self._paths: dict[int, tuple[weakref.ref[Any], str]] = {}  # A module need not be hashable.
         self._steps: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
-        self._step = -1
+        self.step = -1
         self._locator = _Locator(self._answer)
         register_optimizer_step_post_hook(self._count_step)
         library().attn_check_capture_locate_by(self._locator)
@@ -33,7 +33,7 @@ class Places:
         atexit.register(self._withdraw)
 
     def expect_steps(self) -> None:
-        self._step = max(self._step, 0)
+        self.step = max(self.step, 0)
 
     def _withdraw(self) -> None:
         library().attn_check_capture_locate_by(None)
@@ -42,7 +42,7 @@ class Places:
         """Several optimizers may share each step."""
         if not torch.compiler.is_dynamo_compiling():
             self._steps[optimizer] = self._steps.get(optimizer, 0) + 1
-            self._step = max(self._step, self._steps[optimizer])
+            self.step = max(self.step, self._steps[optimizer])
 
     def _known_path(self, module: object) -> str | None:
         reference, path = self._paths.get(id(module), (lambda: None, ""))
@@ -75,6 +75,6 @@ class Places:
                 frame = frame.f_back
             while len(lines) > 1 and sum(map(len, lines)) + len(lines) > _MOST_BYTES:
                 lines.pop()
-            parts = [self._path_of(callers) if callers else "", str(self._step), *lines]
+            parts = [self._path_of(callers) if callers else "", str(self.step), *lines]
             text = "\n".join(part.replace("\n", " ") for part in parts).encode(errors="replace")[: size - 1]
             ctypes.memmove(address, text, len(text))

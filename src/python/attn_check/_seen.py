@@ -41,6 +41,7 @@ class _Call(ctypes.Structure):
         ("layout", c_char_p),
         ("backward", c_int32),
         ("pair", c_uint64),
+        ("functions", c_uint64),
     )
 
 
@@ -55,7 +56,7 @@ def stands_in(tensor: torch.Tensor) -> bool:
     )
 
 
-def _describe(name: str, value: Any) -> _Value:
+def _describe(name: str, value: Any, names_storage: bool) -> _Value:
     if not isinstance(value, torch.Tensor):
         return _Value(name.encode(), _NUMBER, float(value))
     if stands_in(value):
@@ -73,12 +74,12 @@ def _describe(name: str, value: Any) -> _Value:
         size=tuple(value.shape),
         stride=value.stride(),
         offset=value.storage_offset(),
-        storage=value.untyped_storage()._cdata,
+        storage=value.untyped_storage()._cdata if names_storage else 0,
     )
 
 
-def _array_of(values: Mapping[str, Any]) -> "ctypes.Array[_Value]":
-    return (_Value * len(values))(*(_describe(name, value) for name, value in values.items()))
+def _array_of(values: Mapping[str, Any], names_storages: bool) -> "ctypes.Array[_Value]":
+    return (_Value * len(values))(*(_describe(name, value, names_storages) for name, value in values.items()))
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,8 @@ class Subject:
     kernel: str
     layout: str
     pair: int
+    functions: int = 0  # By which the tracer knows them.
+    names_storages: bool = True  # Only while their addresses are kept from being reused.
 
 
 class OpenPass:
@@ -100,14 +103,18 @@ class OpenPass:
         name, kernel, layout = (
             text.encode(errors="replace") for text in (subject.name, subject.kernel, subject.layout)
         )
-        call = _Call(name, _array_of(values), len(values), stream, kernel, layout, backward, subject.pair)
+        self._names_storages = subject.names_storages
+        described = _array_of(values, self._names_storages)
+        call = _Call(
+            name, described, len(values), stream, kernel, layout, backward, subject.pair, subject.functions
+        )
         begin = library().attn_check_capture_begin
         begin.restype = c_void_p
         self._open = begin(ctypes.byref(call))
 
     def end(self, results: Mapping[str, Any]) -> None:
         if self._open:
-            described = _array_of(results)
+            described = _array_of(results, self._names_storages)
             handle, self._open = self._open, None
             library().attn_check_capture_end(c_void_p(handle), described, c_size_t(len(results)))
         self._values = {}

@@ -4,45 +4,11 @@ import atexit
 import functools
 import os
 import sys
-from collections.abc import Callable
 from types import FrameType, ModuleType
 from typing import Any
 
-from ._imports import when_imported
+from ._imports import before, when_imported
 from ._notes import harmless, loaded_library, note
-
-_RAW_EXTENSIONS = (
-    "flash_attn.cute",
-    "flash_mla",
-    "flashinfer",
-    "sageattention",
-    "transformer_engine_torch",
-    "xformers.ops",
-)
-
-
-def _before(module_name: str, path: str, action: Callable[..., None]) -> None:
-    """Calls `action` with the arguments of each call of a function. One that this version lacks is left."""
-
-    def patch(module: ModuleType) -> None:
-        *owners, name = path.split(".")
-        owner: Any = module
-        for part in owners:
-            owner = getattr(owner, part, None)
-        function: Any = getattr(owner, name, None)
-        if function is None:
-            return
-
-        @functools.wraps(function)
-        def noted(*arguments: Any, **keywords: Any) -> Any:
-            if not sys.modules["torch"].compiler.is_dynamo_compiling():
-                with harmless(f"following {path}"):
-                    action(*arguments)
-            return function(*arguments, **keywords)
-
-        setattr(owner, name, noted)
-
-    when_imported(module_name, patch)
 
 
 def _note_rank(group: Any = None, *_: Any) -> None:
@@ -50,50 +16,29 @@ def _note_rank(group: Any = None, *_: Any) -> None:
         note("rank", str(group.rank()))
 
 
-def _watch_eager_attention(module: ModuleType) -> None:
-    """The other attention functions of transformers end in operators."""
-    if "eager_attention_forward" in vars(module):
-        with harmless(f"watching {module.__name__}"):
-            from ._watch import wrap_attribute
-
-            name = f"{module.__name__}:eager_attention_forward"
-            wrap_attribute(module, name, f"py:{name}", "bhsd", {})
-
-
 @functools.cache
 def _follow_torch() -> None:
-    flex = "FlexAttention is compiled into kernels that cannot be watched"
-    _before(
-        "torch._higher_order_ops.flex_attention", "FlexAttentionHOP.__call__", lambda *_: note("unseen", flex)
-    )
-    replay = "a CUDA graph was replayed; attention inside it runs unseen"
-    _before("torch.cuda.graphs", "CUDAGraph.replay", lambda *_: note("blind", replay))
-    cache = "flash_attn_with_kvcache is no operator, and is seen only with --watch"
-    _before("flash_attn.flash_attn_interface", "flash_attn_with_kvcache", lambda *_: note("unseen", cache))
-    _before("torch.amp.grad_scaler", "GradScaler._lazy_init_scale_growth_tracker", lambda *_: note("scaler"))
-    _before("deepspeed.runtime.fp16.loss_scaler", "DynamicLossScaler.update_scale", lambda *_: note("step"))
-    _before("torch.distributed.distributed_c10d", "_update_default_pg", _note_rank)
+    before("torch.amp.grad_scaler", "GradScaler._lazy_init_scale_growth_tracker", lambda *_: note("scaler"))
+    before("deepspeed.runtime.fp16.loss_scaler", "DynamicLossScaler.update_scale", lambda *_: note("step"))
+    before("torch.distributed.distributed_c10d", "_update_default_pg", _note_rank)
 
-    when_imported("transformers.models.*.modeling_*", _watch_eager_attention)
-
+    from . import _flex_watch, _library_watch
+    from ._graphs import Graphs
     from ._places import Places
 
+    _flex_watch.follow()
+    _library_watch.follow()
     places = Places()
-    _before("torch.optim.optimizer", "Optimizer.__init__", lambda *_: places.expect_steps())
+    Graphs(places).follow()
+    before("torch.optim.optimizer", "Optimizer.__init__", lambda *_: places.expect_steps())
 
     def finish(*_: Any) -> None:
         loaded_library().attn_check_capture_finish(0)
 
     # multiprocessing leaves its forked children by _exit, which runs no handler.
-    _before("os", "_exit", finish)
-    atexit.register(note_extensions)
+    before("os", "_exit", finish)
+    atexit.register(_library_watch.note_extensions)
     atexit.register(finish)
-
-
-def note_extensions() -> None:
-    for name in _RAW_EXTENSIONS:
-        if name in sys.modules:
-            note("blind", f"{name} is loaded; calls straight into its kernels are seen only with --watch")
 
 
 def attach(torch: ModuleType) -> None:

@@ -13,7 +13,7 @@ import torch
 from ._expressions import Arithmetic, Graph, Operand, Value, dtype_name, stored_number
 from ._library import FOLDER, InputError
 
-_MOST_VALUES = 1 << 22
+MOST_VALUES = 1 << 22
 _INDICES = ("batch", "head", "row", "key")
 # Their results do not depend on their tensors' values.
 _FILLS = ("new_ones", "new_zeros", "new_full", "ones_like", "zeros_like", "full_like")
@@ -44,6 +44,8 @@ class _Traced(torch.Tensor):
         with torch._C.DisableTorchFunctionSubclass():
             if func is torch.Tensor.__getitem__:
                 return _index(args[0], args[1] if isinstance(args[1], tuple) else (args[1],))
+            if func in (torch.ops.aten.index, torch.ops.aten.index.Tensor):
+                return _index(args[0], [slice(None) if x is None else x for x in args[1]])
             if func is torch.nn.functional.embedding:
                 return _index(args[1], args[:1])
             return func(*args, **(kwargs or {}))
@@ -114,9 +116,9 @@ def _index(tensor: torch.Tensor, indices: Sequence[Any]) -> torch.Tensor:
 
 
 def _stored(table: torch.Tensor) -> dict[str, Any]:
-    if table.numel() > _MOST_VALUES:
+    if table.numel() > MOST_VALUES:
         raise NotImplementedError(
-            f"a captured tensor of {table.numel():,} values, above the limit of {_MOST_VALUES:,}"
+            f"a captured tensor of {table.numel():,} values, above the limit of {MOST_VALUES:,}"
         )
     if table.isnan().any():
         raise NotImplementedError("a captured tensor that holds NaN")

@@ -14,6 +14,7 @@ import torch
 
 from ._arguments import read_arguments
 from ._axes import packed_axis
+from ._imports import replace
 from ._notes import current_capture, harmless, note
 from ._seen import OpenPass, Subject, stands_in
 
@@ -234,4 +235,4 @@ def wrap_attribute(
         owner, last = found, "apply" if issubclass(found, torch.autograd.Function) else "forward"
     watched: Any = wrap(getattr(owner, last), name, kernel, layout, built_in)
     takes_self = not isinstance(owner, type) or inspect.isfunction(inspect.getattr_static(owner, last))
-    setattr(owner, last, watched if takes_self else staticmethod(watched))
+    replace(module, owner, last, watched if takes_self else staticmethod(watched))

@@ -145,7 +145,10 @@ void on_end(const at::RecordFunction& function, at::ObserverContext* context) no
   const auto& call = *static_cast<OpenCall*>(context);
   std::vector<AttnSeenValue> results;
   try {
-    results = describe(last(function.outputs().data(), function.outputs().size(), call.result_count));
+    const auto outputs = last(function.outputs().data(), function.outputs().size(), call.result_count);
+    const bool is_list = outputs.size() == 1 && outputs[0].isList();
+    const c10::ArrayRef<c10::IValue> items = is_list ? outputs[0].toListRef() : c10::ArrayRef<c10::IValue>();
+    results = describe(is_list ? last(items.data(), items.size(), items.size()) : outputs);
   } catch (const std::exception&) {
     results.assign(1, {.kind = ATTN_SEEN_UNREADABLE});
   }
