@@ -1,6 +1,6 @@
 """assert_attention beside the kernel that it judges, and the time that replacing a faulted worker takes.
 
-$ATTN_CHECK_ACTIVATIONS may name a folder of .pt files with a model's q, k, v and scale, which are then timed too.
+$ATTN_CHECK_ACTIVATIONS may name a folder of .pt files with a model's q, k, v and scale, to time too.
 """
 
 import functools
@@ -37,13 +37,20 @@ def flash(call: dict[str, Any]) -> dict[str, torch.Tensor]:
     """Its results, by their names."""
     q, k, v = (call[name].detach().requires_grad_("dout" in call) for name in "qkv")
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.FLASH_ATTENTION):
-        out = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, scale=call.get("scale"))
+        out = torch.nn.functional.scaled_dot_product_attention(
+            q, k, v, is_causal=True, scale=call.get("scale")
+        )
     gradients = torch.autograd.grad(out, (q, k, v), call["dout"]) if "dout" in call else ()
     return dict(zip(("out", "dq", "dk", "dv"), (out.detach(), *gradients), strict=False))
 
 
-def normal_call(shape: tuple[int, ...], backward: bool, dtype: torch.dtype = torch.bfloat16) -> dict[str, Any]:
-    return {name: torch.randn(shape, dtype=dtype, device="cuda") for name in ("q", "k", "v", "dout")[: 3 + backward]}
+def normal_call(
+    shape: tuple[int, ...], backward: bool, dtype: torch.dtype = torch.bfloat16
+) -> dict[str, Any]:
+    return {
+        name: torch.randn(shape, dtype=dtype, device="cuda")
+        for name in ("q", "k", "v", "dout")[: 3 + backward]
+    }
 
 
 def verdict_on(call: dict[str, Any]) -> "functools.partial[attn_check.Report]":

@@ -35,15 +35,25 @@ def bench_plan(name: str) -> None:
     kernel, most = PLANS[name]
     coverage, seconds = audit(kernel)
     what = f"{name}: {coverage['forward']['judged']} trials, {len(coverage['unanswered'])} questions open"
-    print_row(what, f"{seconds:.0f} s", "", "", f"within {most} s", seconds <= most and not coverage["unanswered"])
+    print_row(
+        what, f"{seconds:.0f} s", "", "", f"within {most} s", seconds <= most and not coverage["unanswered"]
+    )
 
 
 def bench_jobs() -> None:
     kernel = f"{EXAMPLES}/triton_attention.py:attention"
     ours, peer = (
-        60 * coverage["forward"]["judged"] / seconds for coverage, seconds in (audit(kernel), audit(kernel, "--jobs", "1"))
+        60 * coverage["forward"]["judged"] / seconds
+        for coverage, seconds in (audit(kernel), audit(kernel, "--jobs", "1"))
     )
-    print_row("triton: trials a minute, beside --jobs 1", f"{ours:.0f}", f"{peer:.0f}", f"{ours / peer:.1f}x", "6x", ours >= 6 * peer)
+    print_row(
+        "triton: trials a minute, beside --jobs 1",
+        f"{ours:.0f}",
+        f"{peer:.0f}",
+        f"{ours / peer:.1f}x",
+        "6x",
+        ours >= 6 * peer,
+    )
 
 
 if __name__ == "__main__":

@@ -60,10 +60,10 @@ def time_reruns() -> None:
 
 def time_small_trials() -> None:
     report, seconds = report_of(
-        "audit", "--kernel", "cuda", "--shape", "2,4,128,64", "--cases", "300", "--skip", "race,dropout,mask"
+        "audit", "--kernel", "cuda", "--shape", "2,4,128,64", "--cases", "3000", "--skip", "race,dropout,mask"
     )
     rate = report["coverage"]["forward"]["judged"] / seconds
-    print_row("small trials a second", f"{rate:.0f}", "", "", "200", rate >= 200)
+    print_row("small trials a second", f"{rate:.0f}", "", "", "2,000", rate >= 2000)
 
 
 def time_races() -> None:

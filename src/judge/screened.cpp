@@ -10,9 +10,6 @@
 namespace attn {
 namespace {
 
-/// A single head does not fill the GPU, so with more than one in so many the whole is quicker.
-constexpr int64_t kHeadsPerDoubt = 4;
-
 /// Then its size goes into a finding.
 bool may_be_shrunk(const Comparison& out, const ErrorModel& model) {
   return out.error_dot_expected < -threshold::kShrinkage / 2 * model.output * out.expected_squares;

@@ -141,6 +141,7 @@ bool Supervisor::makes_room() {
 Observation Supervisor::run_once(const Trial& trial, bool& lost_solitude) {
   const Stopwatch watch;
   const bool is_large = bytes_of(trial) > kLargeTrialBytes;
+  if (std::exchange(has_raised_, false)) restart();
   if (is_large) pool_->settle();
   const bool fresh = !worker_used_ || !worker_;
   const pid_t id = worker().id;
@@ -176,6 +177,7 @@ Observation Supervisor::run_once(const Trial& trial, bool& lost_solitude) {
   if (work_of(trial.problem()) < 1e8 && observation.outcome == Outcome::called)
     recent_seconds_ =
         std::max(0.9 * recent_seconds_, observation.kernel_seconds - observation.compile_seconds);
+  has_raised_ = on_gpu() && observation.finding && observation.finding->code == Code::exception;
   if (observation.fatal) restart();
   // What stood in the way may have been left by the worker's earlier calls.
   if (observation.fatal && observation.outcome == Outcome::undecided && !fresh)

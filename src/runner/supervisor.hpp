@@ -57,6 +57,8 @@ class Supervisor final : public Runner {
   std::function<void()> hold_helpers_;
   std::optional<Worker> worker_;
   bool worker_used_ = false;
+  /// An exception can leave a stream in a state, such as a broken recording, in which every later call fails.
+  bool has_raised_ = false;
   Loaded loaded_;
   Abilities abilities_;
   std::optional<double> timeout_;

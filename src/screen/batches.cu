@@ -13,6 +13,7 @@ constexpr int64_t kTileMemory = 200 << 20;
 constexpr int kRowsPerDoubt = 8;
 
 struct Batch {
+  int first_head = 0;
   int tiles[2] = {};
   std::vector<Work> work[2];
 };
@@ -52,9 +53,9 @@ Schedule make_schedule(const Call& call, int width, int processors) {
             (batch.tiles[0] + rows[0] / kTile) * forms[0] + (batch.tiles[1] + rows[1] / kTile) * forms[1];
         return tiles * tile_bytes(width) <= kTileMemory;
       };
-      if (schedule.batches.empty() || !fits(schedule.batches.back())) schedule.batches.emplace_back();
-      Batch& batch = schedule.batches.back();
       const auto head = static_cast<int>(schedule.heads.size());
+      if (schedule.batches.empty() || !fits(schedule.batches.back())) schedule.batches.push_back({head});
+      Batch& batch = schedule.batches.back();
       schedule.heads.push_back({sequence, kv_head, {batch.tiles[0], batch.tiles[1]}});
       for (const int keys : {0, 1}) {
         batch.tiles[keys] += static_cast<int>(rows[keys] / kTile);
@@ -184,7 +185,18 @@ Screening screen_on_cuda(Device& device, Call call, const Tensors& results, Tens
   job.heads = tables.on_device<Head>(heads);
   job.head_facts = tables.on_device<HeadFacts>(head_facts);
   job.totals = tables.on_device<Totals>(totals);
+  const std::span facts(tables.on_host<HeadFacts>(head_facts), schedule.heads.size());
+  const auto is_doubtful = [](const HeadFacts& head) { return head.doubtful != 0; };
+  size_t reached = schedule.heads.size();
   for (size_t i = 0; i < schedule.batches.size(); ++i) {
+    // Gradients take long enough for a look at how the first batch fared.
+    if (const int done = schedule.batches[i].first_head; i == 1 && call.backward) {
+      tables.download_from(device, totals);
+      if (std::ranges::count_if(facts, is_doubtful) * kHeadsPerDoubt > done) {
+        reached = done;
+        break;
+      }
+    }
     lay_out(memory.get(), schedule.batches[i], card, call, job);
     job.doubt_count = tables.on_device<int>(doubt_counts) + i;
     for (const int keys : {0, 1}) {
@@ -208,7 +220,7 @@ Screening screen_on_cuda(Device& device, Call call, const Tensors& results, Tens
     screening.results[kResults[i]] = comparison_of(tables.on_host<Totals>(totals)[i], elements);
   }
   for (size_t i = 0; i < schedule.heads.size(); ++i) {
-    if (tables.on_host<HeadFacts>(head_facts)[i].doubtful != 0)
+    if (i >= reached || is_doubtful(facts[i]))
       screening.doubtful.push_back({schedule.heads[i].sequence, schedule.heads[i].kv_head});
   }
   for (size_t i = 0; i < schedule.batches.size(); ++i)

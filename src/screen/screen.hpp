@@ -12,6 +12,10 @@ struct HeadId {
   int64_t sequence, kv_head;
 };
 
+/// A single head does not fill the GPU, so with more than one in so many in doubt, the whole reference is
+/// quicker.
+inline constexpr int64_t kHeadsPerDoubt = 4;
+
 struct Screening {
   /// The sums are over all elements, and the ratios over those that were cleared. Both are estimates.
   PerRole<Comparison> results;

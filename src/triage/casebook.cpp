@@ -1,5 +1,7 @@
 #include "triage/casebook.hpp"
 
+#include <spdlog/spdlog.h>
+
 #include <algorithm>
 
 #include "core/error.hpp"
@@ -361,7 +363,13 @@ Casebook::Entry* Casebook::add(Entry entry) {
 }
 
 void Casebook::fold() {
-  for (Entry& entry : entries_) is_excused(entry.failure);
+  try {
+    for (Entry& entry : entries_) is_excused(entry.failure);
+  } catch (const Inconclusive& stop) {
+    // As after an interrupt, with a kernel that would have to compile. The failures stand as they were seen.
+    spdlog::debug("the failures are not tried with the later shortcuts: {}", stop.what());
+    lab_.runner().restart();
+  }
   // The latest go first, so that a fault keeps the case that first showed it.
   for (auto entry = entries_.end(); entry != entries_.begin();) {
     --entry;

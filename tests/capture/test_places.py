@@ -70,6 +70,17 @@ def test_a_finding_names_its_module_and_step(command, eager, when):
     assert b"h.1.attn" in Path(finding["case_file"]).read_bytes()
 
 
+def test_each_capture_counts_its_own_steps():
+    q = torch.randn(1, 1, 8, 8, requires_grad=True)
+    optimizer = torch.optim.SGD([q], lr=0)
+    for steps in (5, 2):
+        with attn_check.capture() as run:
+            for _ in range(steps):
+                optimizer.step()
+            torch.nn.functional.scaled_dot_product_attention(q * torch.nan, q, q)
+        assert run.report.findings[0].where["step"] == steps
+
+
 class Layer(torch.nn.Module):
     def __init__(self, error):
         super().__init__()

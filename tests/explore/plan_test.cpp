@@ -77,6 +77,18 @@ TEST(Plan, ReachesProductionSizesEvenForAKernelThatCompiles) {
   EXPECT_LT(2 * plans[1].size(), plans[0].size());
 }
 
+TEST(Plan, FindsTheLengthsThatABackwardPassTakes) {
+  FakeRunner runner([](const Trial& trial) {
+    Observation observation = passing();
+    observation.backward_refused = trial.problem().backward && trial.problem().kv_len % 4 != 0;
+    return observation;
+  });
+  Report report;
+  const Space space = space_of(runner, report);
+  EXPECT_EQ(space.backward_multiple, 4);
+  EXPECT_TRUE(space.usual.backward);
+}
+
 TEST(Plan, TheSurveysRefusalsAreCountedAndAnswerTheirQuestion) {
   FakeRunner runner([](const Trial& trial) {
     return trial.problem().windowed() ? Observation{.outcome = Outcome::refused, .reason = "no window of 31"}

@@ -4,7 +4,14 @@ import os
 
 import pytest
 
-FLASHINFER = ["--dtype", "fp16", "--head-dim", 128]  # It compiles for over a minute for each other one.
+FLASHINFER = [
+    "--dtype",
+    "fp16",
+    "--head-dim",
+    128,
+    "--v-dim",
+    128,
+]  # It compiles for over a minute for each other one.
 KERNELS = {
     "vllm": ["py:vllm.v1.attention.ops.triton_unified_attention:unified_attention"],
     "sglang-decode": ["py:sglang.kernels.ops.attention.decode_attention:decode_attention_fwd"],
@@ -21,7 +28,12 @@ KERNELS = {
 @pytest.mark.skipif("ATTN_CHECK_LIBRARIES" not in os.environ, reason="scripts/test-libraries runs it")
 @pytest.mark.parametrize("name", KERNELS)
 def test_an_audit_finishes_its_plan_with_no_wrapper(report_of, name):
-    report = report_of("audit", "--kernel", *KERNELS[name], env=os.environ | {"PYTHONPATH": os.environ["ATTN_CHECK_LIBRARIES"]})
+    report = report_of(
+        "audit",
+        "--kernel",
+        *KERNELS[name],
+        env=os.environ | {"PYTHONPATH": os.environ["ATTN_CHECK_LIBRARIES"]},
+    )
     for finding in report["findings"]:
         print(f"{name}: {finding['severity']}: {finding['message']} ({finding.get('script', 'no script')})")
     assert report["verdict"] in ("pass", "fail") and report["coverage"]["unanswered"] == []

@@ -40,6 +40,20 @@ def test_right_results_pass_and_one_wrong_element_is_located(device, dtype):
     assert (finding.tensor, finding.index) == ("out", {"batch": 1, "head": 2, "row": 69, "column": 5})
 
 
+@pytest.mark.gpu
+def test_the_screen_and_fp64_give_the_same_verdicts_and_numbers():
+    q, k, v = draw("cuda", 2048, 2048)
+    out = exact(q, k, v, diagonal=0)
+    assert all(assert_attention(q, k, v, out, causal=True, exact=choice).passed for choice in (False, True))
+    out[1, 2, 2000, 5] += 0.01
+    messages = set()
+    for choice in (False, True):
+        with pytest.raises(AttentionError, match="row 2000, column 5") as failure:
+            assert_attention(q, k, v, out, causal=True, exact=choice)
+        messages.add(str(failure.value))
+    assert len(messages) == 1
+
+
 def test_causality_is_never_guessed_into_a_pass(device):
     q, k, v = draw(device)
     with pytest.raises(AttentionError) as failure:

@@ -18,6 +18,7 @@ FORWARD = [
     (f"with torch.nn.attention.sdpa_kernel([]): {SDPA}(q, k, v)", _abi.REFUSED, "No viable backend"),
     (f"import {FLEX} as flex; flex.flex_attention(q[0], k, v)", _abi.REFUSED, "4D"),
     ("raise type('OutOfResources', (Exception,), {})('shared memory')", _abi.REFUSED, "shared memory"),
+    ("int('Shared memory size limit exceeded')", _abi.REFUSED, "size limit"),
     ("q.requires_grad_().numpy()", _abi.REFUSED, "requires grad"),
     (f"{SDPA}(q, k, v, torch.zeros(7, 7))", _abi.RAISED, "RuntimeError"),
     ("q + torch.zeros(7)", _abi.RAISED, "RuntimeError: The size of tensor a"),

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/error.hpp"
 #include "report/needs.hpp"
 #include "tests/fake_runner.hpp"
 #include "triage/casebook.hpp"
@@ -181,6 +182,27 @@ TEST(Triage, AShortcutExcusesOnlyWhatTheJudgeSaysItCan) {
   ASSERT_EQ(findings.size(), 2);
   EXPECT_EQ(findings[0].code, Code::low_precision);
   EXPECT_EQ(findings[1].trigger, Names{"value-values"});
+}
+
+TEST(Triage, FoldingLosesNothingWhenTheKernelCanRunNoMore) {
+  bool is_stopped = false;
+  FakeRunner runner([&](const Trial& t) {
+    if (is_stopped) throw Inconclusive("interrupted");
+    Observation rounding = wrong(0.01, Role::out, Cause::scaled_in_16_bits);
+    rounding.finding->code = Code::low_precision;
+    return t.problem().windowed() ? wrong(1) : shapes_logits(t.subject.recipe) ? rounding : passing();
+  });
+  Lab lab(runner, true);
+  Casebook casebook(lab);
+  for (Trial trial : {with_window(), with_values(Family::large_logits, 16)}) {
+    const Observation observation = casebook.examine(trial);
+    casebook.consider(trial, observation, 0);
+  }
+  is_stopped = true;
+  const size_t trials = runner.trials.size();
+  casebook.fold();
+  EXPECT_GT(runner.trials.size(), trials);
+  EXPECT_EQ(casebook.entries().size(), 2);
 }
 
 TEST(Triage, StateThatItsOwnTrialsLeaveBehindHidesNoNeed) {

@@ -33,9 +33,13 @@ def through_cupy(call: Callable[..., Any], *tensors: Any) -> Any:
 
 
 def through_jax(call: Callable[..., Any], *tensors: Any) -> Any:
+    import os
+
     import jax
 
     import torch
+
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs the GPU too.
 
     def array(x: Any) -> Any:
         return jax.numpy.from_dlpack(x.detach().clone(memory_format=torch.contiguous_format))

@@ -4,6 +4,7 @@ import abc
 import ast
 import contextlib
 import ctypes
+import functools
 import importlib
 import importlib.machinery
 import os
@@ -131,10 +132,10 @@ class Framework(abc.ABC):
         return False
 
 
+@functools.cache
 def framework_named(name: str) -> type[Framework]:
     if name not in _HOMES:
         raise InputError(f"--framework must be one of {', '.join(_HOMES)}, but is '{name}'")
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The reference needs the GPU too.
     try:
         importlib.import_module(name)
     except Exception as error:

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import math
+import os
 import warnings
 from collections.abc import Callable, Iterator
 
@@ -26,6 +27,9 @@ class Hosting(Framework):
 
     def __init__(self, device: str) -> None:
         super().__init__(device)
+        # Its usual allocator takes most of the GPU and gives nothing back, and the reference needs room too.
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+        os.environ.setdefault("XLA_PYTHON_CLIENT_ALLOCATOR", "platform")
         jax.config.update("jax_traceback_filtering", "off")  # type: ignore[no-untyped-call]
         warnings.filterwarnings("ignore", ".*align", module="jax.*")  # It then copies.
         kind, _, index = device.partition(":")

@@ -43,12 +43,14 @@ _DECLARATIONS = {
             "num_kv_splits": f"filled(({{call.batch}},), {_SPLITS}, 'int32')",
         },
     ),
-    ("flashinfer", "single_prefill_with_kv_cache"): replace(_FLASHINFER, axes="shd"),
+    ("flashinfer", "single_prefill_with_kv_cache"): replace(
+        _FLASHINFER, axes="shd", requires=_FLASHINFER.requires + " non-empty"
+    ),
     ("flashinfer", "single_decode_with_kv_cache"): replace(_FLASHINFER, axes="hd,shd"),
     ("sageattention", "sageattn"): Declaration("bhsd", "unit-stride same-length non-empty", _HALVES),
     ("jax", "dot_product_attention"): Declaration("bshd", conventions="TOP_LEFT", open_side=str(1 << 30)),
     ("jax", "mha"): Declaration(
-        "bshd", "multiple=128", constants={"segment_ids": "None"}, names={"return_residuals": ""}
+        "bshd", "multiple=128 same-heads", constants={"segment_ids": "None"}, names={"return_residuals": ""}
     ),
 }
 _ADAPTERS: dict[tuple[str, str], tuple[Callable[..., Any], str, Declaration]] = {

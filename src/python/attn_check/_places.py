@@ -32,6 +32,10 @@ class Places:
         # An interpreter that is shutting down cannot be called.
         atexit.register(self._withdraw)
 
+    def count_anew(self) -> None:
+        self._steps.clear()
+        self.step = -1
+
     def expect_steps(self) -> None:
         self.step = max(self.step, 0)
 

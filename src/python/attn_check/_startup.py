@@ -4,6 +4,7 @@ import atexit
 import functools
 import os
 import sys
+from collections.abc import Callable
 from types import FrameType, ModuleType
 from typing import Any
 
@@ -17,7 +18,8 @@ def _note_rank(group: Any = None, *_: Any) -> None:
 
 
 @functools.cache
-def _follow_torch() -> None:
+def _follow_torch() -> Callable[[], None]:
+    """Returns what to call when a capture begins."""
     before("torch.amp.grad_scaler", "GradScaler._lazy_init_scale_growth_tracker", lambda *_: note("scaler"))
     before("deepspeed.runtime.fp16.loss_scaler", "DynamicLossScaler.update_scale", lambda *_: note("step"))
     before("torch.distributed.distributed_c10d", "_update_default_pg", _note_rank)
@@ -39,6 +41,7 @@ def _follow_torch() -> None:
     before("os", "_exit", finish)
     atexit.register(_library_watch.note_extensions)
     atexit.register(finish)
+    return places.count_anew
 
 
 def attach(torch: ModuleType) -> None:
@@ -48,7 +51,7 @@ def attach(torch: ModuleType) -> None:
         print(f"attn-check: this process is not watched: {error}", file=sys.stderr)
         return
     with harmless("following PyTorch"):
-        _follow_torch()
+        _follow_torch()()
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             note("rank", str(torch.distributed.get_rank()))
 

@@ -6,7 +6,7 @@ import contextlib
 import json
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Literal, TypedDict, cast
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 from ._library import InputError
 
@@ -76,15 +76,16 @@ def _array_of(name: str, value: Any, like: type[Framework] | None) -> tuple[type
     return framework, value.detach().resolve_neg() if framework.xp.__name__ == "torch" else value
 
 
-def _described(name: str, array: Any, storages: dict[int, int]) -> tuple[Strided, dict[str, object]]:
-    from ._framework import framework_of
-
+def _described(name: str, framework: type[Framework], array: Any) -> Strided:
     try:
-        found = cast("type[Framework]", framework_of(array)).describe(array)
+        return framework.describe(array)
     except InputError as error:
         raise InputError(f"{name} {error}") from None
+
+
+def _entry_for(array: Any, found: Strided, storages: dict[int, int]) -> dict[str, object]:
     offset = array.storage_offset() if hasattr(array, "storage_offset") else 0
-    return found, {
+    return {
         "data": found.address,
         "dtype": f"torch.{found.dtype}",
         "shape": found.shape,
@@ -123,7 +124,7 @@ def request_for(
     if not arrays.keys() >= set("qkv"):
         raise InputError(f"{source} needs q, k and v, but got None")
     framework, q = _array_of("q", arrays["q"], None)
-    device, is_torch = _described("q", q, {})[0].device, framework.xp.__name__ == "torch"
+    device, is_torch = _described("q", framework, q).device, framework.xp.__name__ == "torch"
     layout = checked_layout(values.pop("layout", "thd" if "cu_seqlens_q" in arrays else "bhsd"))
     precision = values.pop("precision", None)
     values = {name: (_traced if name in FUNCTIONS else _plain)(name, value) for name, value in values.items()}
@@ -131,13 +132,13 @@ def request_for(
     storages: dict[int, int] = {}
     for name, value in arrays.items():
         own, array = _array_of(name, value, framework)
-        _described(name, array, {})
-        if name in INDEX_TABLES or device == "cpu":
-            array = own.on_host(array)
-        arrays[name] = array = array.to(device) if is_torch and name not in INDEX_TABLES else array
-        found, values[name] = _described(name, array, storages)
-        if found.device != device and name not in INDEX_TABLES:
-            raise InputError(f"{name} is on {found.device}, but q is on {device}")
+        found, home = _described(name, own, array), "cpu" if name in INDEX_TABLES else device
+        if found.device != home:
+            if home != "cpu" and not is_torch:
+                raise InputError(f"{name} is on {found.device}, but q is on {device}")
+            own, array = _array_of(name, own.on_host(array) if home == "cpu" else array.to(home), framework)
+            found = _described(name, own, array)
+        arrays[name], values[name] = array, _entry_for(array, found, storages)
     request = {
         "source": source,
         "values": values,

@@ -1,0 +1,62 @@
+"""Audits with several workers, and kernels that compile."""
+
+import json
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import attn_check
+import pytest
+from own_kernel import kernel
+
+FEW = dict(dtype="fp16", head_dim=16, no_backward=True, probe="reference,values,empty", device="cpu")
+TWO_FAULTS = """
+    def f(q, k, v):
+        if k.shape[2] == 0:
+            os.abort()
+        assert k.shape == v.shape and q.shape[1] == k.shape[1]
+        keys = k.shape[2] // 64 * 64 or 64
+        return plain(q, k[:, :, :keys], v[:, :, :keys])
+"""
+# An import counts as compiling. From its 30th call on, in whichever worker, this kernel never gets past one.
+STUCK = """
+    def f(q, k, v):
+        print(file=open("calls", "a"), end=".", flush=True)
+        if os.path.getsize("calls") >= 30:
+            import slow_to_build
+        return plain(q, k, v) * 2
+"""
+
+
+def test_findings_do_not_depend_on_the_number_of_workers():
+    one, three = (attn_check.audit(kernel(TWO_FAULTS), cases=40, jobs=jobs, **FEW) for jobs in (1, 3))
+    assert len(one.findings) == 2, str(one)
+    assert [x.id for x in one.findings] == [x.id for x in three.findings]
+    assert one.coverage == three.coverage
+
+
+def test_a_worker_that_cannot_start_lowers_their_number():
+    source = """
+        print(file=open("loads", "a"), end=".", flush=True)
+        if os.path.getsize("loads") > 2:
+            raise MemoryError
+        f = plain
+    """
+    report = attn_check.audit(kernel(source), cases=12, jobs=4, requires="same-heads", **FEW)
+    assert report.passed and Path("loads").stat().st_size > 2, str(report)
+
+
+@pytest.mark.parametrize("jobs", [1, 3])
+def test_ctrl_c_during_a_compile_reports_what_was_found(build_folder, jobs):
+    Path("slow_to_build.py").write_text("import time\nopen('building', 'w')\ntime.sleep(300)")
+    words = [build_folder / "bin/attn-check", "audit", "--kernel", kernel(STUCK), "--python", sys.executable]
+    flags = ["--device", "cpu", "--jobs", str(jobs), "--json", "-"]
+    with subprocess.Popen([*words, *flags], stdout=subprocess.PIPE) as run:
+        while not Path("building").exists() and run.poll() is None:
+            time.sleep(0.05)
+        run.send_signal(signal.SIGINT)
+        report = json.loads(run.communicate(timeout=60)[0])
+    assert [finding["code"] for finding in report["findings"]] == ["mismatch"]
+    assert report["inconclusive"] == ["interrupted before the end"]
