@@ -91,7 +91,7 @@ void run_check(CheckFlags& flags, Report& report) {
   if (calls.empty()) return;
   if (calls.size() > 1) report.coverage.counts["calls"] = std::ssize(calls);
   if (!has_kernel) return check_calls(flags, calls, nullptr, report);
-  flags.kernel.options.scaled = !calls[0].readings.empty() && is_scaled(calls[0].readings[0].problem.dtype);
+  if (!calls[0].readings.empty()) flags.kernel.options.expect(calls[0].readings[0].problem);
   const std::optional<Pins> pins = calls[0].readings.empty() ? std::nullopt : pins_like(calls[0].readings[0]);
   kernel.run(layout, pins ? &*pins : nullptr, report,
              [&](Session& session, Shard /*shard*/) { check_calls(flags, calls, &session, report); });

@@ -109,6 +109,10 @@ void KernelFlags::declare(Arguments& arguments, bool splits) {
         "--shard", "I/N", [this](Text text) { shard = parse_shard(text); },
         "Run every Nth case, from the Ith; `merge` joins the reports");
   }
+  arguments.option(
+      "--top-k", "N",
+      [&](Text text) { options.requirements.push_back(fmt::format("top-k={}", parse_integer(text, 1))); },
+      "The lanes in each query's list of indices, for a Python kernel that takes such lists");
   arguments.flag("--exact", options.exact, "Judge every element in fp64, with no screen before it");
   arguments.switch_on("--no-refusals", no_refusals, "Fail if the kernel refuses an ordinary case");
 
@@ -189,7 +193,11 @@ void KernelFlags::run(std::optional<Layout> layout, const Pins* pins, Report& re
     KernelOptions placed = options;
     placed.device = names[index];
     if (layout) placed.layout = name_of(*layout);
-    placed.scaled |= pins != nullptr && std::ranges::any_of(pins->dtypes, is_scaled);
+    for (const Pins& each : pins != nullptr ? pins->one_value_each() : std::vector<Pins>{}) {
+      Problem pinned;
+      each.apply_to(pinned, 0);
+      placed.expect(pinned);
+    }
     const Stopwatch clock;
     Supervisor supervisor(placed, python, timeout);
     Progress progress(report.command);

@@ -48,7 +48,7 @@ void run_sweep(SweepFlags& flags, Report& report) {
     reject_sizes(flags.pins);
     saved = read_inputs(flags.source, report);
     if (!saved) return;
-    flags.kernel.options.scaled = is_scaled(saved->problem.dtype);
+    flags.kernel.options.expect(saved->problem);
   }
   const std::optional<Pins> pins = saved ? pins_like(*saved) : flags.pins;
   flags.kernel.run(flags.source.options.layout, pins ? &*pins : nullptr, report,

@@ -15,6 +15,7 @@ std::vector<Trial> derive(const Trial& base, const Scope& scope, Random& random)
   // first rows, and gives a wrong result where otherwise a fault would hide it.
   const bool decodes = small.problem().q_len == 1 && !small.problem().ragged() && !scope.keeps_shape;
   for (const Role role : decodes ? std::vector{Role::k, Role::v} : std::vector<Role>{}) {
+    if (is_within_keys(small.problem(), role)) continue;
     Trial& trial = variations.add();
     trial.problem().kv_len = std::min(small.problem().kv_len, length_from(65, scope.abilities));
     trial.placements[role] = {.far_axis = kRow, .far_reach = int64_t{1} << 32};

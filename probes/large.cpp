@@ -12,12 +12,12 @@ std::vector<Trial> derive(const Trial& base, const Scope& scope, Random& /*rando
   Problem& p = large.problem();
   p.heads = p.kv_heads = 16;
   p.q_len = p.kv_len = length_from(scope.gpu ? 256 : 16, scope.abilities);
-  p.v_dim = p.head_dim;
+  if (p.latent == 0) p.v_dim = p.head_dim;
   p.bias.reset();
   p.dropout = 0;
   std::vector<Trial> trials;
   for (const bool backward : {false, true}) {
-    if (backward && (!scope.gpu || !scope.abilities.backward || is_scaled(p.dtype))) break;
+    if (backward && (!scope.gpu || !scope.abilities.backward || !p.can_have_gradients())) break;
     p.backward = backward;
     for (const int bits : {32, 31}) {
       // A tenth of the entries lie past the limit.

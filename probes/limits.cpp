@@ -12,7 +12,7 @@ std::vector<Trial> derive(const Trial& base, const Scope& scope, Random& /*rando
   if (problem.ragged() || (scope.turn % 8 != 0 && scope.turn > 1 && !scope.requested)) return {};
   problem.batch = problem.heads = problem.kv_heads = 1;
   problem.q_len = problem.kv_len = length_from(4, scope.abilities);
-  problem.head_dim = problem.v_dim = scope.least_head_dim;
+  narrow_heads(problem, scope);
   problem.bias.reset();
   problem.dropout = 0;
   tiny.sampled = true;

@@ -5,7 +5,7 @@ namespace {
 
 std::vector<Trial> derive(const Trial& base, const Scope& scope, Random& random) {
   // A kernel that takes nothing else has its mask judged by its results alone.
-  if (base.problem().paged() || is_scaled(base.problem().dtype)) return {};
+  if (!base.problem().can_show_weights()) return {};
   Trial reading = cut_down(base, 1024, scope.abilities);
   reading.mask_reading = MaskReading::always;
   reading.problem().backward = false;

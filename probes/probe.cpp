@@ -14,7 +14,8 @@ std::vector<Trial> Variations::shuffled(Random& random, size_t fixed) && {
 std::vector<Role> placed_roles(const Problem& problem, const Abilities& abilities) {
   std::vector<Role> roles;
   for (const Role role : kStrided) {
-    if (problem.uses(role) && (is_input(role) || !abilities.has(ATTN_OWN_OUTPUTS))) roles.push_back(role);
+    if (has_own_memory(problem, role) && (is_input(role) || !abilities.has(ATTN_OWN_OUTPUTS)))
+      roles.push_back(role);
   }
   return roles;
 }
@@ -37,6 +38,10 @@ Trial cut_down(Trial trial, int64_t rows, const Abilities& abilities) {
     if (*length > rows) *length = std::max<int64_t>(rows / tile - 1, 0) * tile + (*length - 1) % tile + 1;
   }
   return trial;
+}
+
+void narrow_heads(Problem& problem, const Scope& scope) {
+  if (problem.latent == 0) problem.head_dim = problem.v_dim = scope.least_head_dim;
 }
 
 int64_t length_from(int64_t least, const Abilities& abilities) {

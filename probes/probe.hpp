@@ -72,6 +72,8 @@ std::vector<Role> placed_roles(const Problem& problem, const Abilities& abilitie
 Trial generated_like(const Trial& trial);
 /// With at most two batch entries and KV heads, and lengths of at most `rows` that end in the same tail.
 Trial cut_down(Trial trial, int64_t rows, const Abilities& abilities);
+/// Gives it the least head size that the kernel takes. A latent cache keeps its sizes.
+void narrow_heads(Problem& problem, const Scope& scope);
 /// The nearest length at or above `least` that the kernel takes.
 int64_t length_from(int64_t least, const Abilities& abilities);
 

@@ -31,7 +31,8 @@ const std::vector<Probe>& all_probes() {
                                          pages_probe(),
                                          sizes_probe(),
                                          limits_probe(),
-                                         large_probe()};
+                                         large_probe(),
+                                         queries_probe()};
   return probes;
 }
 

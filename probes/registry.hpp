@@ -19,6 +19,7 @@ Probe mask_probe();
 Probe options_probe();
 Probe pages_probe();
 Probe poison_probe();
+Probe queries_probe();
 Probe race_probe();
 Probe sizes_probe();
 Probe stream_probe();

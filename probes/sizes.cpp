@@ -80,6 +80,7 @@ class Sizes {
       p.heads = shape.heads;
       p.kv_heads = abilities_.has(ATTN_GROUPED_HEADS) ? shape.kv_heads : shape.heads;
     }
+    share_heads_within(abilities_.limits, p);
     p.kv_len = length_from(uneven() ? shape.kv_len : std::min(shape.q_len, shape.kv_len), abilities_);
     p.q_len = uneven() ? (shape.q_len == 1 ? 1 : length_from(shape.q_len, abilities_)) : p.kv_len;
     if (scope_.longest_q > 0) p.q_len = std::min(p.q_len, scope_.longest_q);

@@ -20,7 +20,7 @@ Trial with_low_logits_and_tail(Trial trial, const Scope& scope) {
   if (p.q_len == p.kv_len) p.q_len = length;
   p.kv_len = length;
   p.causal = p.causal && !scope.abilities.has(ATTN_CAUSAL);
-  p.backward = scope.abilities.backward && !is_scaled(p.dtype);
+  p.backward = scope.abilities.backward && !p.is_quantised();
   trial.subject.recipe.family = Family::shifted_logits;
   trial.subject.recipe.level = -120;
   return trial;
@@ -41,11 +41,11 @@ std::vector<Trial> derive(const Trial& base, const Scope& scope, Random& random)
   const size_t fixed = variations.size();
   add(Family::shifted_logits, 120);
   // Below the finite values that kernels use in place of -inf.
-  add(Family::shifted_logits, is_scaled(problem.dtype) ? -1000 : -1e5);
+  add(Family::shifted_logits, problem.is_quantised() ? -1000 : -1e5);
   add(Family::large_logits, 16);
-  add(Family::large_logits, is_scaled(problem.dtype) ? 100 : 3600);
+  add(Family::large_logits, problem.is_quantised() ? 100 : 3600);
   // The edge of what real models reach.
-  if (!is_scaled(problem.dtype)) {
+  if (!problem.is_quantised()) {
     add(Family::shifted_logits, random.pick({-990.F, 990.F}));
     add(Family::large_logits, 200);
   }
@@ -55,8 +55,8 @@ std::vector<Trial> derive(const Trial& base, const Scope& scope, Random& random)
   add(Family::outliers, 20);
   add(Family::offset, 3);
   // Their sum over a row is beyond fp16, and their mean is not.
-  add(Family::flat, is_scaled(problem.dtype) ? 64 : 1024);
-  if (!is_scaled(problem.dtype)) add(Family::tiny, 1e-4);
+  add(Family::flat, problem.is_quantised() ? 64 : 1024);
+  if (!problem.is_quantised()) add(Family::tiny, 1e-4);
   if (!problem.ragged() && problem.dropout == 0 && problem.batch * problem.q_len * problem.kv_len > 0) {
     // With a mask, kernels differ on whether a masked row of V is multiplied by 0 or left out.
     const bool masked = is_masked(problem);

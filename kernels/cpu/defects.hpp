@@ -68,6 +68,10 @@ enum class Defect {
   dbias_not_summed,
   dsinks_sign,
   chunk_by_row,
+  latent_last_columns,
+  cache_descales_swapped,
+  reads_freed_pages,
+  decode_split,
 };
 
 inline constexpr Variant<Defect> kDefects[] = {
@@ -144,6 +148,13 @@ inline constexpr Variant<Defect> kDefects[] = {
      "dbias-not-summed: a shared bias gets the gradient of the last head that uses it"},
     {Defect::dsinks_sign, "dsinks-sign: the gradient of the sinks has the wrong sign"},
     {Defect::chunk_by_row, "chunk-by-row: a query's chunk is that of its row, not of its diagonal"},
+    {Defect::latent_last_columns, "latent-last-columns: a latent V is taken from the last columns of K"},
+    {Defect::cache_descales_swapped,
+     "cache-descales-swapped: under a wider Q, K and V get each other's descale factor"},
+    {Defect::reads_freed_pages,
+     "reads-freed-pages: V rows left of the window are loaded, and multiplied by 0"},
+    {Defect::decode_split,
+     "decode-split: up to 8 queries take their keys in tiles of 16, and more in tiles of 64"},
 };
 
 }  // namespace attn::kernels::cpu

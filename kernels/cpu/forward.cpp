@@ -32,7 +32,8 @@ class Forward {
     scores_.load_queries(head, {first, std::min(first + kTile, head.queries.length)});
     start_rows();
     const Range visible = scores_.visible_keys(head, scores_.rows);
-    const int64_t step = job_.has(Defect::batch_split) && call.batch < 4 ? 16 * call.batch : kTile;
+    int64_t step = job_.has(Defect::batch_split) && call.batch < 4 ? 16 * call.batch : kTile;
+    if (job_.has(Defect::decode_split) && head.queries.length <= 8) step = 16;
     for (int64_t key = visible.begin; key < visible.end; key += step) {
       scores_.compute({key, std::min(key + step, visible.end)});
       add_tile();

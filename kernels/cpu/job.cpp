@@ -64,9 +64,10 @@ Head Job::head(int64_t sequence, int64_t head) const {
     const RowIndex index{sequence, has(Defect::descale_head) ? 0 : result.kv_head, 0};
     return factors != nullptr ? Rows(factors, defect).get(index) : 1.F;
   };
-  result.scale =
-      static_cast<float>(scale_of(defect, call) * descale(call.q_descale) * descale(call.k_descale));
-  result.v_descale = descale(call.v_descale);
+  const bool swaps = has(Defect::cache_descales_swapped) && call.q_descale == nullptr;
+  const float k_descale = descale(swaps ? call.v_descale : call.k_descale);
+  result.scale = static_cast<float>(scale_of(defect, call) * descale(call.q_descale) * k_descale);
+  result.v_descale = descale(swaps ? call.k_descale : call.v_descale);
   result.dropout_state = dropout.head_state(sequence, has(Defect::dropout_same_heads) ? 0 : head);
   return result;
 }

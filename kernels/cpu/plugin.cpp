@@ -91,6 +91,12 @@ void run_pass(Defect defect, const AttnCall& given, int32_t pass) {
   if (defect == Defect::v_uses_k_strides && call.v_dim == call.head_dim) {
     replace(call.v, with_strides(*call.v, call.k->stride));
   }
+  if (defect == Defect::latent_last_columns && call.latent > 0) {
+    AttnTensor last = *call.v;
+    const int64_t skipped = (call.head_dim - call.latent) * last.stride[3];
+    last.data = static_cast<char*>(last.data) + skipped * size_of(static_cast<DType>(last.dtype));
+    replace(call.v, last);
+  }
   if (defect == Defect::assumes_dense_dout && pass == ATTN_BACKWARD) replace(call.dout, as_dense(*call.dout));
   const bool is_forward_only =
       defect == Defect::index_32 || defect == Defect::index_u32 || defect == Defect::misaligned;
@@ -110,7 +116,7 @@ struct Kernel {
                     ATTN_SOFTCAP | ATTN_BIAS | ATTN_BOOL_MASK | ATTN_GROUPED_HEADS | ATTN_V_DIM |
                     ATTN_DROPOUT | ATTN_WRITES_LSE | ATTN_ALIBI | ATTN_SINKS | ATTN_VARLEN | ATTN_PAGED |
                     ATTN_SEQUSED | ATTN_BIAS_GRADIENT | ATTN_SINK_GRADIENT | ATTN_DIAGONAL | ATTN_MASK_MOD |
-                    ATTN_SCORE_MOD | ATTN_CHUNK;
+                    ATTN_SCORE_MOD | ATTN_CHUNK | ATTN_LATENT | ATTN_KV_DTYPE;
     if (defect == Defect::dangling_output) info.features |= ATTN_OWN_OUTPUTS;
   }
 
@@ -132,7 +138,7 @@ struct Kernel {
   static bool has_backward(Defect defect) { return defect != Defect::dangling_output; }
 
   static void backward(Defect defect, const AttnCall& call) {
-    refuse_unless(call.block_table == nullptr && call.q_descale == nullptr,
+    refuse_unless(call.block_table == nullptr && call.k_descale == nullptr,
                   "paged and fp8 attention have no backward pass");
     require_workspace(defect, call, ATTN_BACKWARD);
     run_pass(defect, call, ATTN_BACKWARD);

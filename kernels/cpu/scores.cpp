@@ -199,7 +199,8 @@ void Scores::lose_keys() {
 }
 
 void Scores::clear_unseen_keys() {
-  for (int64_t j = 0; j < keys.size(); ++j) {
+  const bool trusts_pages = job_.has(Defect::reads_freed_pages) && job_.call.block_table != nullptr;
+  for (int64_t j = 0; j < keys.size() && !trusts_pages; ++j) {
     const float* scores = &values[j * width];
     if (std::any_of(scores, scores + rows.size(), [](float score) { return score != kMasked; })) continue;
     std::fill_n(&k[j * k_pitch], k_pitch, 0.F);

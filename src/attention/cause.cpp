@@ -40,6 +40,8 @@ constexpr Row kCauses[] = {
     {Cause::dropout_ignored, "dropout-ignored", fault},
     {Cause::descale_ignored, "descale-ignored", fault},
     {Cause::descale_shared, "descale-shared", fault},
+    {Cause::descale_twice, "descale-twice", fault},
+    {Cause::descales_swapped, "descales-swapped", fault},
     {Cause::score_mod_scaled, "score-mod-scaled", fault},
     {Cause::bias_scaled, "bias-scaled", fault},
     {Cause::bias_shared, "bias-shared", fault},

@@ -34,6 +34,8 @@ enum class Cause {
   dropout_ignored,
   descale_ignored,
   descale_shared,
+  descale_twice,
+  descales_swapped,
   score_mod_scaled,
   bias_scaled,
   bias_shared,

@@ -15,6 +15,9 @@ T known(const std::optional<T>& parsed, const char* what, const nlohmann::json& 
 void put_field(nlohmann::json& json, const char* key, const Function& value) {
   if (value) json[key] = value;
 }
+void put_field(nlohmann::json& json, const char* key, const std::string& value) {
+  if (!value.empty()) json[key] = value;
+}
 using attn::put_field;  // NOLINT(misc-unused-using-decls): the macros call it.
 
 }  // namespace

@@ -39,12 +39,33 @@ double number_in(const Member& member, const Problem& problem) {
   return std::visit(number, member.field);
 }
 
+void read_text(const Member& member, const std::string& text, Problem& problem) {
+  const bool is_off = text.empty() || text == "none";
+  if (const auto* field = std::get_if<std::string Problem::*>(&member.field)) {
+    problem.** field = is_off ? "" : text;
+    return;
+  }
+  const std::optional<DType> dtype = parse_dtype(text.substr(text.rfind('.') + 1));
+  require(dtype || is_off, "'{:.40}' is no dtype", text);
+  problem.*std::get<std::optional<DType> Problem::*>(member.field) = dtype;
+}
+
 }  // namespace
+
+std::string Option::text_in(const Problem& problem) const {
+  if (const auto* field = std::get_if<std::string Problem::*>(&members[0].field))
+    return (problem.**field).empty() ? "none" : problem.**field;
+  const std::optional<DType> dtype = problem.*std::get<std::optional<DType> Problem::*>(members[0].field);
+  return dtype ? std::string(name_of(*dtype)) : "none";
+}
 
 Option::Form Option::form() const {
   if (*help == '\0') return Form::none;
   if (!choices.empty()) return Form::choice;
   if (std::holds_alternative<bool Problem::*>(members[0].field)) return Form::on_off;
+  if (std::holds_alternative<std::string Problem::*>(members[0].field) ||
+      std::holds_alternative<std::optional<DType> Problem::*>(members[0].field))
+    return Form::text;
   return std::holds_alternative<Function Problem::*>(members[0].field) ? Form::function : Form::numbers;
 }
 
@@ -93,7 +114,7 @@ void Option::read(const Member& member, double number, Problem& problem) const {
       problem.*field = static_cast<Align>(number);
     } else if constexpr (std::is_same_v<T, int64_t> || std::is_same_v<T, std::optional<int64_t>>) {
       problem.*field = whole(number);
-    } else if constexpr (std::is_assignable_v<T&, double>) {
+    } else if constexpr (std::is_same_v<T, double> || std::is_same_v<T, std::optional<double>>) {
       problem.*field = number;
     }
   };
@@ -106,6 +127,11 @@ void Option::read(Given given, Problem& problem) const {
   if (form() == Form::function) {
     problem.*std::get<Function Problem::*>(members[0].field) =
         given.text == "none" ? Function{} : function_from_text(given.text);
+    return validate(problem);
+  }
+  if (form() == Form::text) {
+    require(given.numbers.empty(), "it must be of the form {}", placeholder);
+    read_text(members[0], lower_case(given.text), problem);
     return validate(problem);
   }
   if (form() == Form::choice) given.numbers = {choice_in(choices, given)};
@@ -125,6 +151,7 @@ std::string Option::spelled(const Problem& problem) const {
     const Function& function = function_in(problem);
     return fmt::format("{} {}", flag(), function ? function.name : "none");
   }
+  if (form() == Form::text) return fmt::format("{} {}", flag(), text_in(problem));
   std::vector<double> numbers;
   numbers.reserve(members.size());
   for (const Member& member : members) numbers.push_back(number_in(member, problem));

@@ -16,7 +16,7 @@ struct Member {
   const char* key;  ///< In the JSON of a problem.
   std::variant<bool Problem::*, int64_t Problem::*, double Problem::*, std::optional<int64_t> Problem::*,
                std::optional<double> Problem::*, Align Problem::*, std::optional<DType> Problem::*,
-               Function Problem::*>
+               Function Problem::*, std::string Problem::*>
       field;
   ptrdiff_t in_call = -1;      ///< The offset of its member of AttnCall.
   const char* spellings = "";  ///< Where an option has several members, each may be given alone.
@@ -39,7 +39,7 @@ struct Given {
 };
 
 struct Option {
-  enum class Form { none, on_off, choice, numbers, function };
+  enum class Form { none, on_off, choice, numbers, function, text };
   enum class Effect { none, hides, adds, bends };  ///< On the logits. Only `bends` changes their slope.
 
   const char* name;            ///< In files, as a Python keyword, and with dashes as a flag.
@@ -87,6 +87,8 @@ struct Option {
   const Function& function_in(const Problem& problem) const {
     return problem.*std::get<Function Problem::*>(members[0].field);
   }
+  /// Of one whose form is `text`.
+  std::string text_in(const Problem& problem) const;
   bool is_on(const Problem& problem) const;
   bool needs_feature(const Problem& problem) const;
   bool agree(const Problem& a, const Problem& b) const;

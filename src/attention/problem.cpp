@@ -115,7 +115,8 @@ bool Problem::uses(Role role) const {
   if (kBringers[role] != nullptr) return kBringers[role]->is_on(*this);
   if (pass_of(role) == Pass::backward) return backward;
   if (is_index(role)) return role == Role::block_table ? paged() : !indices(role).empty();
-  if (std::ranges::count(kDescales, role) != 0) return is_scaled(dtype);
+  if (std::ranges::count(kDescales, role) != 0)
+    return role == Role::q_descale ? is_scaled(dtype) : is_quantised();
   return role != Role::workspace;
 }
 
@@ -156,6 +157,7 @@ Dims Problem::shape_of(Role role) const {
 }
 
 DType Problem::dtype_of(Role role) const {
+  if (is_input(role) && has_key_rows(role) && kKvDtype.is_on(*this)) return kv_dtype.value();
   const DType result = format_of(dtype).result.value_or(dtype);
   const DType parameter = narrow_parameters ? result : DType::f32;
   const std::array types{dtype,      result,     bias.value_or(dtype), parameter,
@@ -194,6 +196,10 @@ Problem with_sequences(const Problem& problem, const std::vector<SequenceChoice>
   return p;
 }
 
+bool is_latent_sound(const Problem& p) {
+  return p.latent == 0 || (p.latent == p.v_dim && p.latent <= p.head_dim);
+}
+
 void validate(const Problem& p) {
   require(p.batch >= 0 && p.q_len >= 0 && p.kv_len >= 0,
           "batch and lengths must not be negative, but are {}, {} and {}", p.batch, p.q_len, p.kv_len);
@@ -205,6 +211,8 @@ void validate(const Problem& p) {
   require(std::max(p.q_len, p.kv_len) < (int64_t{1} << 31) && rows < 0x1p40,
           "lengths must be below 2^31, and batch x heads x length below 2^40");
   for (const Option* option : kOptions) option->validate(p);
+  require(is_latent_sound(p), "a latent V is the first {} columns of K, but their head sizes are {} and {}",
+          p.latent, p.v_dim, p.head_dim);
   validate_offsets("cu_seqlens_q", p.cu_seqlens_q, p.batch, p.q_tokens, p.q_len);
   validate_offsets("cu_seqlens_k", p.cu_seqlens_k, p.batch, p.kv_tokens, p.kv_len);
   validate_used_keys(p);

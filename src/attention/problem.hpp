@@ -28,7 +28,7 @@ struct Cut {
 
 /// The mathematics of one attention call.
 struct Problem {
-  DType dtype = DType::bf16;  ///< Of Q, K and V.
+  DType dtype = DType::bf16;  ///< Of Q and, without `kv_dtype`, of K and V.
   int64_t batch = 1;
   int64_t heads = 1;
   int64_t kv_heads = 1;
@@ -60,6 +60,9 @@ struct Problem {
   std::optional<int64_t> bias_gradient;  ///< It is wanted, and summed over each axis whose bit is set.
   bool sink_gradient = false;
   int64_t chunk = 0;
+  int64_t latent = 0;  ///< Unless 0, it equals `v_dim`, and V is so many leading columns of K.
+  std::optional<DType> kv_dtype;
+  std::string computes;  ///< The roundings that the kernel makes by design, as "qk=int8,p=e4m3".
 
   // For kernels that take the small tensors in no other form.
   bool shared_descales = false;    ///< Each holds one value.
@@ -97,7 +100,17 @@ struct Problem {
   /// Whether the two alignments give different results.
   bool alignment_matters() const;
 
-  bool can_have_gradients() const { return !paged() && !is_scaled(dtype); }
+  bool can_have_gradients() const { return !paged() && !is_quantised(); }
+  /// Whether marks in V can show which keys a row used.
+  bool can_show_weights() const { return !paged() && !is_quantised() && latent == 0; }
+  /// K and V are in fp8.
+  bool is_quantised() const { return is_scaled(kv_dtype.value_or(dtype)) || is_scaled(dtype); }
+  /// A latent V stays one.
+  void set_head_sizes(int64_t of_keys, int64_t of_values) {
+    head_dim = of_keys;
+    v_dim = of_values;
+    latent = latent > 0 ? of_values : 0;
+  }
   /// Numbers the parts that are left, after the caller has cut the tensors.
   void keep_heads(int64_t first, int64_t step, int64_t count);
   /// Of sequences of one length.
@@ -117,11 +130,11 @@ struct Problem {
 struct Option;
 extern const Option kCausal, kWindow, kAlign, kDiagonal, kChunk, kMaskMod, kScale, kScoreMod, kSoftcap, kBias,
     kBooleanMask, kBiasGradient, kAlibi, kSinks, kSinkGradient, kDropout, kBackward, kLseBase, kKvHeadOrder,
-    kMaskInverted;
+    kMaskInverted, kLatent, kKvDtype, kComputes;
 inline constexpr std::array kOptions{
-    &kCausal,       &kWindow,  &kAlign,    &kDiagonal,    &kChunk,        &kMaskMod,     &kScale,
-    &kScoreMod,     &kSoftcap, &kBias,     &kBooleanMask, &kBiasGradient, &kAlibi,       &kSinks,
-    &kSinkGradient, &kDropout, &kBackward, &kLseBase,     &kKvHeadOrder,  &kMaskInverted};
+    &kCausal,   &kWindow,  &kAlign,       &kDiagonal,     &kChunk,  &kMaskMod, &kScale,        &kScoreMod,
+    &kSoftcap,  &kBias,    &kBooleanMask, &kBiasGradient, &kAlibi,  &kSinks,   &kSinkGradient, &kDropout,
+    &kBackward, &kLseBase, &kKvHeadOrder, &kMaskInverted, &kLatent, &kKvDtype, &kComputes};
 
 struct SequenceChoice {
   int64_t index;  ///< In the problem as it is.
@@ -131,6 +144,7 @@ struct SequenceChoice {
 /// A ragged problem with just these sequences, each no longer than it was, packed and paged as before.
 Problem with_sequences(const Problem& problem, const std::vector<SequenceChoice>& sequences);
 
+bool is_latent_sound(const Problem& problem);
 /// Throws InputError, with the rule and the values, if the sizes or tables contradict each other, and
 /// Inconclusive for a combination that is not modelled.
 void validate(const Problem& problem);

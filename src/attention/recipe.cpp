@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <limits>
 
+#include "attention/option.hpp"
 #include "core/thresholds.hpp"
 
 namespace attn {
@@ -19,7 +20,8 @@ constexpr std::array kSharedDescales{1.75F, 0.375F, 1.3125F};
 void steer_logits(const Problem& problem, const Recipe& recipe, Role role, Distribution& values) {
   const double scale = problem.softmax_scale();
   const double product = scale == 0 ? 0 : recipe.level / scale;
-  const double room = std::min(largest_finite(problem.dtype), 1024.0);
+  const double room =
+      std::min({largest_finite(problem.dtype), largest_finite(problem.dtype_of(Role::k)), 1024.0});
   const double q0 = std::min(std::exp2(std::ceil(std::log2(std::max(std::abs(product) / room, 1.0)))), room);
   const double k0 = std::clamp(product / q0, -32 * room, 32 * room);
   values.fix_column_0 = true;
@@ -108,6 +110,9 @@ Distribution distribution_of(const Problem& problem, const Recipe& recipe, Role 
       if (problem.unit_descales) return {.scale = 0, .offset = 1};
       if (problem.shared_descales)
         return {.scale = 0, .offset = kSharedDescales.at(rule_of(role).seed_tag % 3)};
+      if (kKvDtype.is_on(problem))
+        return role == Role::k_descale ? Distribution{Kind::uniform, values.seed, 0.5F, 0.25F}
+                                       : Distribution{Kind::uniform, values.seed, 2, 1.5F};
       return {Kind::uniform, values.seed, 1, 0.5F};
     default:
       shape_main_input(problem, recipe, role, values);

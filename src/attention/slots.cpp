@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "attention/program.hpp"
+
 namespace attn {
 namespace {
 
@@ -10,6 +12,7 @@ std::vector<uint8_t> live_rows(const Problem& problem, Role role) {
   const Dims size = problem.shape_of(role);
   const bool of_keys = has_key_rows(role);
   std::vector<uint8_t> live(size[kBatch] * size[kRow]);
+  const std::vector<int64_t> freed = freed_keys(problem);
   const auto mark = [&](int64_t batch, int64_t row, int64_t rows) {
     std::fill_n(live.begin() + batch * size[kRow] + row, rows, 1);
   };
@@ -20,7 +23,7 @@ std::vector<uint8_t> live_rows(const Problem& problem, Role role) {
     } else if (!problem.paged()) {
       mark(s.kv_batch, s.kv_begin, s.kv_len);
     } else {
-      for (int64_t key = 0; key < s.kv_len; key += problem.page_size) {
+      for (int64_t key = freed[i]; key < s.kv_len; key += problem.page_size) {
         const int64_t page = problem.block_table[i * problem.pages_per_sequence() + key / problem.page_size];
         mark(page, 0, std::min(problem.page_size, s.kv_len - key));
       }
@@ -57,6 +60,17 @@ std::vector<RowBlock> blocks(const Problem& problem, Role role, bool wanted) {
 }
 
 }  // namespace
+
+std::vector<int64_t> freed_keys(const Problem& problem) {
+  std::vector<int64_t> freed(problem.batch);
+  if (!problem.paged() || problem.window_left < 0) return freed;
+  const BandRule band = lower(problem).band;
+  for (int64_t i = 0; i < problem.batch; ++i) {
+    const Sequence s = problem.sequence(i);
+    freed[i] = band.of(s.q_len, s.kv_len).keys_of({0, s.q_len}).begin / problem.page_size * problem.page_size;
+  }
+  return freed;
+}
 
 std::vector<RowBlock> live_blocks(const Problem& problem, Role role) { return blocks(problem, role, true); }
 std::vector<RowBlock> unused_blocks(const Problem& problem, Role role) {

@@ -108,7 +108,8 @@ void read_option(Call& call, std::string_view name, double value) {
   if (known->member != nullptr)
     return call.set(*known->option, whole, known->member - known->option->members.data());
   const Option* option = known->option;
-  if (option != nullptr && option->members.size() == 1 && option->form() != Option::Form::choice)
+  if (option != nullptr && option->members.size() == 1 && option->form() != Option::Form::choice &&
+      option->form() != Option::Form::text)
     call.set(*option, value);
 }
 

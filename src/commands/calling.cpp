@@ -111,6 +111,9 @@ std::optional<Pins> pins_like(const SavedCase& saved) {
   if (!saved.trial.empty()) return std::nullopt;
   const Problem& p = saved.problem;
   Pins pins{.head_dims = {p.head_dim}, .v_dims = {p.v_dim}, .dtypes = {p.dtype}};
+  for (const Option* option : {&kLatent, &kKvDtype, &kComputes}) {
+    if (option->is_on(p)) pins.options.push_back({option, p});
+  }
   if (p.causal) pins.options.push_back({&kCausal, p});
   if (p.lse_base_2) pins.options.push_back({&kLseBase, p});
   return pins;

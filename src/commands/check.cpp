@@ -77,8 +77,8 @@ void run_probes(Session& session, Investigator& investigator, const Trial& given
   packed.probe = "layout";
   packed.placements = {};
   for (const Role role : {Role::q, Role::k, Role::v}) packed.placements[role].packed = true;
-  if (base.problem() != given.problem() && has_trait(packed, Trait::large_tensor, {}) &&
-      choice.includes("layout", true))
+  if (base.problem() != given.problem() && !given.problem().kv_dtype &&
+      has_trait(packed, Trait::large_tensor, {}) && choice.includes("layout", true))
     investigator.run(packed);
 }
 
@@ -118,7 +118,7 @@ Trial trial_for_flags(Session& session, const Pins& pins, uint64_t seed) {
       4,
       256,
       256};
-  keep_within(abilities.limits, problem);
+  keep_within(abilities, problem);
   pins.apply_to(problem, 0);
   problem.dropout_seed = mix(seed) >> 2;
   validate(problem);

@@ -73,7 +73,7 @@ class OwnReference {
     Abilities abilities = supervisor_.abilities();
     abilities.limits.no_more_queries = queries <= keys;
     problem.batch = 3, problem.q_len = queries, problem.kv_len = keys;
-    keep_within(abilities.limits, problem);
+    keep_within(abilities, problem);
     const bool is_packed = abilities.requires_that(ATTN_NEEDS_VARLEN);
     Random random(0);
     pack(problem,
@@ -131,6 +131,7 @@ Pins pins_of(const Problem& sizes, const Problem& conventions, bool has_one_shap
   if (sizes.paged()) pins.page_sizes = {sizes.page_size};
   for (const Option* option : {&kCausal, &kAlign, &kLseBase, &kBackward})
     pins.options.push_back({option, conventions});
+  if (sizes.latent > 0) pins.options.push_back({&kLatent, sizes});
   return pins;
 }
 

@@ -36,6 +36,8 @@ std::optional<Diagnosis> find_pattern(const Refit& refit);
 void try_rounded_operands(Refit& refit);
 /// Operands in 8 bits, where the problem's have more. That is no shortcut, but a fault.
 void try_narrow_operands(Refit& refit);
+/// Q or P in the dtype of an fp8 cache. It goes by the error's size and spread.
+void try_narrow_products(Refit& refit);
 void try_truncation(Refit& refit);
 /// These explain no error value for value, so they come only when nothing else fits.
 void try_wider_allowances(Refit& refit);

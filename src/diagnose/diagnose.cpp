@@ -73,7 +73,7 @@ std::optional<Diagnosis> diagnose(Device& device, const Problem& problem, const 
   if (!had_work_left) try_each({try_rounded_operands});
   try_each({try_truncation});
   refit.settle();
-  if (!refit.answer() && has_work_left) try_each({try_narrow_operands});
+  if (!refit.answer() && has_work_left) try_each({try_narrow_operands, try_narrow_products});
   if (!refit.answer()) try_each({try_wider_allowances});
 
   // Passes that round differently scale each row's gradients, all alike where the logits are alike.

@@ -104,9 +104,23 @@ void try_descales(Refit& refit) {
                   for (const Role role : kDescales) r.tensors[role].stride[axis] = 0;
                 });
   }
-  refit.offer({Cause::descale_ignored, matches("without the descale factors")}, [&](Reading& r) {
-    for (const Role role : kDescales) r.map(role, DType::f32, [](const Dims&, double) { return 1.0; });
-  });
+  // As a power of the factor that is stored.
+  const auto offer_power = [&](const Diagnosis& cause, std::span<const Role> roles, double power) {
+    refit.offer(cause, [=](Reading& r) {
+      for (const Role role : roles)
+        r.map(role, DType::f32, [power](const Dims&, double factor) { return std::pow(factor, power); });
+    });
+  };
+  offer_power({Cause::descale_ignored, matches("without the descale factors")}, kDescales, 0);
+  offer_power({Cause::descale_twice, matches("with each descale factor applied twice")}, kDescales, 2);
+  for (const Role& role : kDescales) {
+    if (!refit.problem().uses(role)) continue;
+    offer_power({Cause::descale_ignored, matches(fmt::format("without {}", name_of(role)))}, {&role, 1}, 0);
+    offer_power({Cause::descale_twice, matches(fmt::format("with {} applied twice", name_of(role)))},
+                {&role, 1}, 2);
+  }
+  refit.offer({Cause::descales_swapped, matches("with the descale factors of K and V swapped")},
+              [](Reading& r) { std::swap(r.tensors[Role::k_descale], r.tensors[Role::v_descale]); });
 }
 
 void try_head_mapping(Refit& refit) {
@@ -188,7 +202,7 @@ void try_options(Refit& refit) {
   const Problem& p = refit.problem();
   if (p.bias) try_bias(refit);
   try_misreadings(refit);
-  if (is_scaled(p.dtype)) try_descales(refit);
+  if (p.is_quantised()) try_descales(refit);
   try_head_mapping(refit);
 }
 

@@ -28,9 +28,11 @@ constexpr Scaling kScalings[] = {{"", -1},
 struct Operands {
   const char* words;
   Role first, last;
+  const char* flag;
 };
-constexpr Operands kOperands[] = {
-    {"Q, K and V", Role::q, Role::v}, {"Q and K", Role::q, Role::k}, {"K and V", Role::k, Role::v}};
+constexpr Operands kOperands[] = {{"Q, K and V", Role::q, Role::v, "qk={0},v={0}"},
+                                  {"Q and K", Role::q, Role::k, "qk={0}"},
+                                  {"K and V", Role::k, Role::v, "qk={0},v={0}"}};
 
 /// The largest finite size in each of so many equal runs.
 std::vector<double> maxima_of(const std::vector<double>& values, int64_t runs) {
@@ -63,6 +65,31 @@ void quantise(Reading& r, Role role, Grid grid, const Scaling& scaling, double l
   });
 }
 
+/// To int8, with a scale for each block of rows. With `centred`, the rows' mean is left out of the rounding.
+void quantise_blocks(Reading& r, Role role, int64_t rows, bool centred) {
+  const Dims size = r.tensors[role].size;
+  std::vector<double> values = host_values(*r.device, r.tensors[role]);
+  const int64_t columns = size[kColumn];
+  const int64_t per_head = size[kRow] * columns;
+  for (int64_t first = 0; first < std::ssize(values); first += per_head) {
+    const std::span head(&values[first], per_head);
+    std::vector<double> means(columns);
+    for (int64_t i = 0; centred && i < per_head; ++i)
+      means[i % columns] += head[i] / static_cast<double>(size[kRow]);
+    for (int64_t begin = 0; begin < per_head; begin += rows * columns) {
+      const int64_t end = std::min(begin + rows * columns, per_head);
+      double step = 0;
+      for (int64_t i = begin; i < end; ++i)
+        step = std::max(step, std::abs(head[i] - means[i % columns]) / kLargestInt8);
+      for (int64_t i = begin; i < end && step > 0; ++i)
+        head[i] = means[i % columns] + step * std::nearbyint((head[i] - means[i % columns]) / step);
+    }
+  }
+  const Dims strides = dense_strides(size);
+  r.map(role, DType::f32,
+        [&](const Dims& at, double) { return values[TensorView{.stride = strides}.offset(at)]; });
+}
+
 /// Rounded operands reach every row. A wider allowance would also hide the fault of a few.
 bool errs_in_most_rows(const Comparison& out) {
   constexpr float kBeyondRounding = 0.5;
@@ -77,14 +104,52 @@ std::vector<Grid> all_grids() {
   return grids;
 }
 
+std::string with_flag(const std::string& text, const std::string& computes) {
+  return fmt::format("it computes in 8 bits: {}; if that is by design, pass --computes {}", text, computes);
+}
+
+bool may_be_of_8_bits(const Refit& refit) {
+  const Comparison& wrong = *refit.comparisons()[refit.focus().role()];
+  return !is_scaled(refit.problem().dtype) && refit.problem().computes.empty() && refit.is_wrong(Role::out) &&
+         !is_gradient(refit.focus().role()) && errs_in_most_rows(*refit.comparisons()[Role::out]) &&
+         !has_few_weights(refit.problem()) && wrong.non_finite == 0 &&
+         wrong.error_squares <= kLargestError * kLargestError * wrong.expected_squares;
+}
+
+void offer_computes(Refit& refit, const std::string& words, const std::string& computes) {
+  Reading reading = refit.given();
+  reading.problem.computes = computes;
+  reading.model = ErrorModel::standard(reading.problem);
+  reading.model.replay = refit.given().model.replay;
+  refit.offer_unscreened(
+      {Cause::inputs_in_8_bits,
+       fmt::format("the error is as large as if {}; if that is by design, pass --computes {}", words,
+                   computes)},
+      reading);
+}
+
 }  // namespace
 
-void try_narrow_operands(Refit& refit) {
-  const Comparison& wrong = *refit.comparisons()[refit.focus().role()];
-  if (is_scaled(refit.problem().dtype) || !refit.is_wrong(Role::out) || is_gradient(refit.focus().role()) ||
-      !errs_in_most_rows(*refit.comparisons()[Role::out]) || has_few_weights(refit.problem()) ||
-      wrong.non_finite > 0 || wrong.error_squares > kLargestError * kLargestError * wrong.expected_squares)
+void try_narrow_products(Refit& refit) {
+  if (!refit.problem().is_quantised() || !may_be_of_8_bits(refit)) return;
+  // Rounding errors are like noise: everywhere, and unrelated to the right values.
+  constexpr double kLargestAlignment = 0.2;
+  const Comparison& out = *refit.comparisons()[Role::out];
+  if (!is_diffuse(out) || std::abs(out.error_dot_expected) >
+                              kLargestAlignment * std::sqrt(out.error_squares * out.expected_squares))
     return;
+  // The error must be of that type's size, and too large for sums in 16 bits, which grow with the keys.
+  const Problem& p = refit.problem();
+  const double of_sums = unit_roundoff(p.dtype) * std::sqrt(static_cast<double>(p.kv_len) / 32);
+  const double least = std::max(unit_roundoff(p.dtype_of(Role::k)) / 8, of_sums);
+  if (out.error_squares < least * least * out.expected_squares) return;
+  const std::string dtype(name_of(p.dtype_of(Role::k)));
+  offer_computes(refit, "P were rounded to the cache's " + dtype, "p=" + dtype);
+  offer_computes(refit, "Q and P were rounded to the cache's " + dtype, fmt::format("qk={0},p={0}", dtype));
+}
+
+void try_narrow_operands(Refit& refit) {
+  if (!may_be_of_8_bits(refit) || refit.problem().is_quantised()) return;
   PerRole<double> largest;
   for (const Role role : {Role::q, Role::k, Role::v})
     largest[role] = maxima_of(host_values(*refit.given().device, refit.given().tensors[role]), 1)[0];
@@ -105,11 +170,31 @@ void try_narrow_operands(Refit& refit) {
         const double share = refit.focus().share_left(reading);
         if (share >= 0.9 * least) continue;
         least = share;
+        const std::string_view name = grid ? name_of(*grid) : "int8";
         best = {{Cause::inputs_in_8_bits,
-                 fmt::format("it computes in 8 bits: {} are rounded to {}{}", operands.words,
-                             grid ? name_of(*grid) : "int8", scaling.words)},
+                 with_flag(fmt::format("{} are rounded to {}{}", operands.words, name, scaling.words),
+                           fmt::format(fmt::runtime(operands.flag), name))},
                 reading};
       }
+    }
+  }
+  // These need whole heads, so they cannot wait until the reading is cut.
+  constexpr int64_t kMostElements = 1 << 20;
+  const Tensors& given = refit.given().tensors;
+  const bool is_small =
+      !refit.problem().ragged() && given[Role::q].count() + given[Role::k].count() <= kMostElements;
+  for (const auto& [q_rows, k_rows] : {std::pair{1, 1}, {32, 64}, {64, 64}, {128, 64}, {128, 128}}) {
+    for (int centred = 0; centred < 2 && is_small; ++centred) {
+      Reading reading = refit.given();
+      quantise_blocks(reading, Role::q, q_rows, false);
+      quantise_blocks(reading, Role::k, k_rows, centred == 1);
+      const double share = refit.focus().share_left(reading);
+      if (share >= 0.9 * least) continue;
+      least = share;
+      const std::string text =
+          fmt::format("Q and K{} are rounded to int8, with a scale for each block of rows",
+                      centred == 1 ? " less its mean" : "");
+      best = {{Cause::inputs_in_8_bits, with_flag(text, "qk=int8")}, reading};
     }
   }
   if (!best) return;
@@ -119,7 +204,9 @@ void try_narrow_operands(Refit& refit) {
     reading.model.probability = reading.model.output = unit_roundoff(rest);
     reading.model.probability_underflow = format_of(rest).weight_underflow;
     reading.model.product = unit_roundoff(DType::bf16);
-    refit.offer_unscreened(best->first, reading, least < kProvingShare);
+    Diagnosis cause = best->first;
+    if (is_scaled(rest)) cause.text += fmt::format(",p={}", name_of(rest));
+    refit.offer_unscreened(cause, reading, least < kProvingShare);
   }
 }
 

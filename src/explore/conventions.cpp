@@ -66,6 +66,14 @@ bool takes_other_v_dim(Runner& runner, Trial trial) {
   return false;
 }
 
+/// A function with a factor for Q too may look at the others only when Q is in fp8.
+bool ignores_cache_factors(Runner& runner, Trial trial) {
+  kKvDtype.usual(trial.problem());
+  const Observation observation = runner.run(trial);
+  return observation.finding &&
+         (observation.finding->fit == Cause::descale_ignored || observation.figures.empty());
+}
+
 /// Whether it treats the mask as one of the other kind, or cannot work with it.
 bool mistakes_kind(Runner& runner, Trial trial, const Option& kind) {
   kind.usual(trial.problem());
@@ -89,6 +97,8 @@ void settle_guesses(Runner& runner, const Pins& pins, const Problem& plain, Repo
   if (is_open(ATTN_V_DIM) && pins.v_dims.empty() && plain.v_dim == plain.head_dim &&
       !takes_other_v_dim(runner, trial))
     abilities.features &= ~uint64_t{ATTN_V_DIM};
+  if (is_open(ATTN_KV_DTYPE) && !plain.is_quantised() && ignores_cache_factors(runner, trial))
+    abilities.features &= ~uint64_t{ATTN_KV_DTYPE};
   if (!is_open(ATTN_BIAS) || !is_open(ATTN_BOOL_MASK)) return;
   const bool is_boolean = mistakes_kind(runner, trial, kBias);
   if (is_boolean == mistakes_kind(runner, trial, kBooleanMask)) return;

@@ -140,8 +140,9 @@ void fit_work(Problem& p, double most_work, const Abilities& abilities) {
 
 void complete(Problem& p, const Packing& packing, const Space& space, Random& random) {
   const DType drawn = p.dtype;
-  keep_within(space.abilities.limits, p);
+  keep_within(space.abilities, p);
   space.pins.apply_to(p, random.next());
+  if (is_scaled(p.dtype) && space.pins.settings_of(kKvDtype).empty()) p.kv_dtype.reset();
   if (p.bias == drawn) p.bias = p.dtype_of(Role::out);
   if (!space.pins.kv_lens.empty() && space.pins.shapes.empty() &&
       space.abilities.requires_that(ATTN_NEEDS_SAME_LENGTH))

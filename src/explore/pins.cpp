@@ -75,6 +75,7 @@ void Pins::apply_to(Problem& p, uint64_t seed) const {
   const auto choose = [&](const auto& values, auto& parameter) {
     if (!values.empty()) parameter = random.pick(values);
   };
+  const bool is_latent = p.latent > 0;
   if (!shapes.empty()) {
     const Dims shape = random.pick(shapes);
     p.batch = shape[kBatch];
@@ -91,10 +92,12 @@ void Pins::apply_to(Problem& p, uint64_t seed) const {
   choose(kv_lens, p.kv_len);
   choose(v_dims, p.v_dim);
   choose(dtypes, p.dtype);
+  if (is_latent) p.latent = p.v_dim;
   for (const Option* option : kOptions) {
     if (const auto settings = settings_of(*option); !settings.empty())
       option->copy(random.pick(settings).holder, p);
   }
+  if (p.latent > 0) p.v_dim = p.latent;
 }
 
 }  // namespace attn

@@ -17,6 +17,8 @@ namespace {
 /// The usual ones first, since a kernel that compiles for each may not get them all.
 constexpr std::array<int64_t, 19> kHeadDims{64,  128, 32, 80, 256, 96, 16, 40,  192, 160,
                                             112, 72,  48, 24, 8,   20, 7,  512, 1024};
+/// Of K and of the V within it. The first is cheap, and the others are those of models.
+constexpr std::array<std::array<int64_t, 2>, 3> kLatentDims{{{96, 64}, {576, 512}, {320, 256}}};
 /// A kernel compiles if so many calls of the survey each take so long to.
 constexpr int kCompilingCalls = 4;
 constexpr double kCompilingSeconds = 1.5;
@@ -39,14 +41,19 @@ Problem packed_as_needed(Problem problem, const Abilities& abilities, int64_t pa
 std::vector<Problem> plain_candidates(const Pins& pins, const Abilities& abilities) {
   constexpr std::array<std::array<int64_t, 2>, 5> kLengths{
       {{128, 128}, {1, 256}, {256, 256}, {1024, 1024}, {16, 16}}};
-  constexpr std::array<std::array<int64_t, 2>, 9> kDims{
-      {{64, 64}, {128, 128}, {32, 32}, {256, 256}, {16, 16}, {80, 80}, {96, 96}, {192, 128}, {576, 512}}};
+  std::vector<std::array<int64_t, 2>> dims{{64, 64}, {128, 128}, {32, 32},   {256, 256}, {16, 16},
+                                           {80, 80}, {96, 96},   {192, 128}, {576, 512}};
+  if (abilities.requires_that(ATTN_NEEDS_LATENT)) dims.assign(kLatentDims.begin(), kLatentDims.end());
+  // K has a rotary part beside a latent V.
+  for (const auto& [option, holder] : pins.settings_of(kLatent)) {
+    if (holder.latent > 0) dims = {{holder.latent + 64, holder.latent}, {holder.latent, holder.latent}};
+  }
   std::vector<Problem> problems;
   const auto add = [&](const Problem& drawn) {
     for (const int64_t page_size : page_sizes_to_try(pins)) {
       for (uint64_t choice = 0; choice < 4; ++choice) {
         Problem problem = drawn;
-        keep_within(abilities.limits, problem);
+        keep_within(abilities, problem);
         pins.apply_to(problem, choice);
         problem.backward = false;
         problem = packed_as_needed(problem, abilities, page_size);
@@ -55,10 +62,10 @@ std::vector<Problem> plain_candidates(const Pins& pins, const Abilities& abiliti
     }
   };
   // Along the diagonals, so that the likely ones of each list come early.
-  for (size_t sum = 0; sum < kLengths.size() + kDims.size(); ++sum) {
-    for (size_t i = sum < kDims.size() ? 0 : sum - kDims.size() + 1; i <= sum && i < kLengths.size(); ++i) {
+  for (size_t sum = 0; sum < kLengths.size() + dims.size(); ++sum) {
+    for (size_t i = sum < dims.size() ? 0 : sum - dims.size() + 1; i <= sum && i < kLengths.size(); ++i) {
       const auto [q_len, kv_len] = kLengths.at(i);
-      const auto [head_dim, v_dim] = kDims.at(sum - i);
+      const auto [head_dim, v_dim] = dims.at(sum - i);
       for (const DType dtype : operand_dtypes()) {
         for (const bool causal : {false, true}) add({dtype, 2, 4, 4, q_len, kv_len, head_dim, v_dim, causal});
       }
@@ -105,6 +112,7 @@ class Surveyor {
     for (const DType dtype : operand_dtypes()) {
       if (dtype == plain.dtype || takes([&](Problem& p) { p.dtype = dtype; })) space_.dtypes.push_back(dtype);
     }
+    if (plain.latent > 0) return survey_latent_sizes();
     const std::vector<int64_t> asked = space_.pins.head_dims;
     for (const int64_t size : asked.empty() ? std::vector(kHeadDims.begin(), kHeadDims.end()) : asked) {
       if (space_.compiles && asked.empty() && space_.head_dims.size() >= 2) break;
@@ -116,6 +124,14 @@ class Surveyor {
         space_.dim_pairs.push_back(pair);
     }
     if (space_.head_dims.empty()) space_.dim_pairs.push_back({plain.head_dim, plain.v_dim});
+  }
+
+  void survey_latent_sizes() {
+    space_.dim_pairs.push_back({space_.plain.head_dim, space_.plain.v_dim});
+    for (const auto& pair : kLatentDims) {
+      if (pair[0] != space_.plain.head_dim && takes([&](Problem& p) { p.set_head_sizes(pair[0], pair[1]); }))
+        space_.dim_pairs.push_back(pair);
+    }
   }
 
   void survey_lengths() {

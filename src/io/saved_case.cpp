@@ -25,7 +25,7 @@ std::vector<SavedCall> interpret_files(const std::vector<SourceFile>& files, con
     reject("{}: --map {} matches nothing; it holds {}", source, unmatched[0], first_few(names));
   }
   std::vector<SavedCall> calls;
-  for (Fields& fields : group_calls(items, source)) {
+  for (Fields& fields : group_calls(items, source, options.flags.find(kLatent) != nullptr)) {
     for (const auto& [ours, theirs] : options.names) {
       if (const KnownName* known = find_name(ours)) fields.mapped.push_back(known->name);
     }

@@ -242,7 +242,7 @@ std::optional<Finding> find_shrinkage(Device& device, const Assessment& assessme
                                       const Tensors& tensors, bool on_device) {
   const bool enough =
       assessment.out_checked >= 4096 && problem.batch * problem.kv_heads * problem.v_dim >= 128;
-  if (!enough || size_of(problem.dtype) != 2) return std::nullopt;
+  if (!enough || size_of(problem.dtype) != 2 || !problem.computes.empty()) return std::nullopt;
   const ErrorModel model = ErrorModel::standard(problem);
   if (assessment.out_gain > -threshold::kShrinkage * model.output - model.one_sided_sum) return std::nullopt;
   if (!looks_independent(device, {.part = {problem}}, tensors, on_device)) return std::nullopt;

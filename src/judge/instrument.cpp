@@ -26,6 +26,14 @@ std::optional<Role> first_change(const PerRole<uint64_t>& before, const PerRole<
   return role == kRoles.end() ? std::nullopt : std::optional(*role);
 }
 
+Tensors hashed_part(const Trial& trial, Tensors results) {
+  for (TensorView& view : results.items) {
+    if (trial.first_entry && view.count() > 0) view = view.slice(kBatch, 0, 1);
+    if (trial.first_row && view.count() > 0) view = view.slice(kRow, 0, 1);
+  }
+  return results;
+}
+
 }  // namespace
 
 Instrument::Instrument(Device& device, const AttnKernel& kernel, const Abilities& abilities,
@@ -143,7 +151,7 @@ Observation Instrument::run_call(const Trial& trial, Earlier earlier) {
         .key = "earlier result"};
     return observation;
   }
-  observation.hashes = hash(caller_.tensors(), kOutputs, trial.first_entry);
+  observation.hashes = hash(hashed_part(trial, caller_.tensors()), kOutputs);
 
   const Assessment assessment = assess(trial);
   observation.figures = assessment.figures;
@@ -166,12 +174,9 @@ Instrument::Earlier Instrument::run_earlier(const Trial& trial) {
   return last;
 }
 
-PerRole<uint64_t> Instrument::hash(const Tensors& tensors, std::span<const Role> roles, bool first_entry) {
+PerRole<uint64_t> Instrument::hash(const Tensors& tensors, std::span<const Role> roles) {
   std::vector<TensorView> views;
-  for (const Role role : roles) {
-    const TensorView view = tensors[role].without_broadcast();
-    views.push_back(first_entry && view.count() > 0 ? view.slice(kBatch, 0, 1) : view);
-  }
+  for (const Role role : roles) views.push_back(tensors[role].without_broadcast());
   const std::vector<uint64_t> found = device_.hashes(views);
   PerRole<uint64_t> hashes;
   for (size_t i = 0; i < roles.size(); ++i) hashes[roles[i]] = found[i];

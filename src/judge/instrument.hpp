@@ -50,7 +50,7 @@ class Instrument {
   bool set_stage(const Trial& call, Stage::Variation variation);
   bool reuses_result(const Trial& trial);
   bool read_dropout(const Trial& trial, Observation& observation);
-  PerRole<uint64_t> hash(const Tensors& tensors, std::span<const Role> roles, bool first_entry = false);
+  PerRole<uint64_t> hash(const Tensors& tensors, std::span<const Role> roles);
   /// The problem as far as the kernel took it, and its tensors with the dropout mask.
   std::pair<Problem, Tensors> last_call(const Trial& trial) const;
   Assessment assess(const Trial& trial, bool replay = false);

@@ -77,6 +77,7 @@ void Instrument::judge(const Trial& trial, const Assessment& assessment, Observa
 /// Rule 3: the same Q, K and options, with independent V and dO. Returns nothing if there is no such call, or
 /// if it meets an obstacle.
 std::optional<Assessment> Instrument::replay(const Trial& trial, Observation& observation) {
+  if (trial.problem().latent > 0) return std::nullopt;
   std::optional<Assessment> replayed;
   for (const Role role : {Role::v, Role::dout}) {
     // One row or column, broadcast, cannot be made independent.

@@ -72,7 +72,9 @@ enum {
   ATTN_DIAGONAL = 1 << 24,
   ATTN_MASK_MOD = 1 << 25,
   ATTN_SCORE_MOD = 1 << 26,
-  ATTN_CHUNK = 1 << 27
+  ATTN_CHUNK = 1 << 27,
+  ATTN_LATENT = 1 << 28,
+  ATTN_KV_DTYPE = 1 << 29 /* K and V may be in fp8, with their descale factors, under a wider Q. */
 };
 
 /* Bits of AttnInfo.needs. Calls that break one are never made. */
@@ -82,7 +84,8 @@ enum {
   ATTN_NEEDS_SAME_LENGTH = 1 << 2,
   ATTN_NEEDS_VARLEN = 1 << 3,
   ATTN_NEEDS_PAGED = 1 << 4,
-  ATTN_NEEDS_ROW_MAJOR_HEADS = 1 << 5 /* "Contiguous" means (batch, row, head, column) order. */
+  ATTN_NEEDS_ROW_MAJOR_HEADS = 1 << 5, /* "Contiguous" means (batch, row, head, column) order. */
+  ATTN_NEEDS_LATENT = 1 << 6
 };
 
 /* A borrowed view. The axes are always (batch, head, row, column); strides count elements and may be 0. */
@@ -119,7 +122,7 @@ typedef struct AttnHost {
   /* Validates a result, and queues a copy of it on the call's stream. NULL says that it is missing. A
    * backward pass may deliver out and lse again, to show that it left them alone. */
   AttnStatus (*deliver)(void* self, int32_t output, const AttnTensor* tensor);
-  /* Says that the last `seconds` went into compiling, so that they count against no timeout or budget. */
+  /* Says that the last `seconds` went into compiling, so that they count against no timeout. */
   void (*compiling)(void* self, double seconds);
   /* A sentence for the report, free of sizes, on something that the call leaves unbound or unjudged. */
   void (*remark)(void* self, const char* text);
@@ -168,7 +171,7 @@ typedef struct AttnCall {
   const AttnTensor* cu_seqlens_k;
   const AttnTensor* seqused_k;   /* (1, 1, 1, batch) int32, dense */
   const AttnTensor* block_table; /* (batch, 1, 1, pages per sequence) int32, dense */
-  const AttnTensor* q_descale;   /* (batch, kv_heads, 1, 1) fp32, with fp8 inputs */
+  const AttnTensor* q_descale;   /* (batch, kv_heads, 1, 1) fp32; each is there if its input is in fp8 */
   const AttnTensor* k_descale;
   const AttnTensor* v_descale;
 
@@ -183,7 +186,8 @@ typedef struct AttnCall {
   const int64_t* diagonal;  /* d for every sequence, whatever `bottom_right` says. May be NULL. */
   const AttnFunction* mask_mod;
   const AttnFunction* score_mod;
-  int64_t chunk; /* Unless 0, query i sees only keys j with floor(j / chunk) = floor((i + d) / chunk). */
+  int64_t chunk;  /* Unless 0, query i sees only keys j with floor(j / chunk) = floor((i + d) / chunk). */
+  int64_t latent; /* Unless 0, it equals v_dim, and v is a view of so many leading columns of k. */
 } AttnCall;
 
 /* Zeroed by attn-check and filled by `describe`. A limit left at 0 is no limit. */

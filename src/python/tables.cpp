@@ -62,7 +62,7 @@ json call_fields() {
 }
 
 json option_rows() {
-  constexpr std::array kForms{"none", "on_off", "choice", "numbers", "function"};
+  constexpr std::array kForms{"none", "on_off", "choice", "numbers", "function", "text"};
   json rows = json::object();
   for (const Option* option : kOptions) {
     rows[option->name] = {

@@ -78,7 +78,7 @@ struct Call {
   double gradient_floor;  ///< The size below which dS underflows, whether a kernel scales it before rounding
                           ///< or after.
   bool backward;
-  bool is_scaled;  ///< Q, K and V are in fp8.
+  bool is_scaled;  ///< P is rounded to 8 bits, relative to the largest of its row.
   bool plain;      ///< A score is the scaled product, and the band is the whole mask.
   ErrorModel model;
 

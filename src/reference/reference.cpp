@@ -7,7 +7,9 @@
 #include <numbers>
 #include <stdexcept>
 
+#include "attention/computes.hpp"
 #include "attention/host_program.hpp"
+#include "reference/rounded_operands.hpp"
 #include "reference/weights.hpp"
 
 namespace attn {
@@ -110,7 +112,7 @@ Call reference::describe_call(const Problem& problem, std::span<const Sequence> 
           .gradient_floor =
               model.probability_underflow / std::clamp(std::abs(problem.softmax_scale()), 0x1p-200, 1.0),
           .backward = problem.backward,
-          .is_scaled = is_scaled(problem.dtype),
+          .is_scaled = is_scaled(problem.dtype) || computes_of(problem).p.has_8_bits(),
           .plain = is_plain(problem, code) && model.score == 0,
           .model = model};
 }
@@ -121,17 +123,21 @@ ErrorModel ErrorModel::standard(const Problem& problem) {
   const double roundoff = format.sums.roundoff;
   const auto length = static_cast<double>(std::max({problem.q_len, problem.kv_len, int64_t{1}}));
   const double steps = std::ceil(length / format.sums.width);
-  return {.output = unit_roundoff(output),
-          .output_underflow = underflow_step(output),
-          .probability = unit_roundoff(problem.dtype),
-          .probability_underflow = format.weight_underflow,
-          .product = format.sums.growth * roundoff,
-          .random_sum = roundoff * std::sqrt(steps) / 2,
-          .one_sided_sum = std::min(roundoff * length, 1.0) / 2};
+  ErrorModel model{.output = unit_roundoff(output),
+                   .output_underflow = underflow_step(output),
+                   .probability = unit_roundoff(problem.dtype),
+                   .probability_underflow = format.weight_underflow,
+                   .product = format.sums.growth * roundoff,
+                   .random_sum = roundoff * std::sqrt(steps) / 2,
+                   .one_sided_sum = std::min(roundoff * length, 1.0) / 2};
+  reference::allow_for_formats(problem, model);
+  return model;
 }
 
 Reference compute_reference(Device& device, const Problem& problem, const Tensors& inputs,
-                            const ErrorModel& model, const Edit& edit) {
+                            const ErrorModel& given, const Edit& edit) {
+  ErrorModel model = given;
+  reference::allow_for_peaks(device, problem, used_inputs(problem, inputs), model);
   Program program = lower(problem);
   if (edit) edit(program);
   const CompiledProgram code(program);

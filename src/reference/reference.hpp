@@ -36,6 +36,6 @@ struct Reference {
 /// are exactly 0 in the gradients. A NaN in Q or K reaches just the rows of out that see it.
 /// `edit` changes the problem's program first.
 Reference compute_reference(Device& device, const Problem& problem, const Tensors& inputs,
-                            const ErrorModel& model, const Edit& edit = {});
+                            const ErrorModel& given, const Edit& edit = {});
 
 }  // namespace attn

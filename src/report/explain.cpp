@@ -191,6 +191,11 @@ Explanation explanation_of(Code code) {
               "One sequence gave different bits alone and beside others, both within the allowance.",
               "The tile size or the number of key splits is probably chosen from the batch size. Where "
               "sampling and training must agree exactly, choose them from the sequence alone."};
+    case Code::query_variant:
+      return {"a row's bits depend on the number of queries",
+              "One row, with the same keys, gave different bits in decoding and in a prefill.",
+              "Few queries probably take another kernel, tile size or number of key splits. Where a model "
+              "is trained on its own samples, sum each row's keys in one order on every path."};
     case Code::missing_gradient:
       return {"an input that models learn gets no gradient",
               "The bias or a head's extra logit required a gradient, and the backward pass gave it none.",

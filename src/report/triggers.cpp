@@ -108,7 +108,7 @@ const char* fault_of(Trait blamed) {
     case Trait::read_only:
       return "the kernel writes to its input {0}";
     case Trait::poisoned_slots:
-      return "the result depends on slots that belong to no sequence";
+      return "the result depends on slots that belong to no sequence, or to a page left of its window";
     case Trait::poisoned_workspace:
       return "the result depends on what the workspace held before the call";
     case Trait::poisoned_shared_memory:
@@ -135,7 +135,8 @@ const char* fault_of(Trait blamed) {
 /// Without the rows and sizes of one case. Empty if the message has none.
 std::string fault_of(const Finding& finding, const Trigger& trigger, bool fatal) {
   if (finding.code == Code::masked_nan)
-    return "NaN in slots that belong to no sequence reaches the result; finite junk there does not";
+    return "NaN in slots that belong to no sequence, or to a page left of its window, reaches the result; "
+           "finite junk there does not";
   if (trigger.blamed) {
     std::vector<std::string> tensors;
     for (const Role role : trigger.blamed->tensors) tensors.emplace_back(name_of(role));

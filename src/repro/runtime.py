@@ -54,6 +54,10 @@ class Call(NamedTuple):
     learned: dict[str, tuple[int, ...]] = {}  # Inputs beside Q, K and V, with the shapes of their gradients.
     functions: dict[str, Callable[..., Tensor]] = {}  # For a kernel that takes them.
     dropout: float = 0
+    latent: bool = False  # V is the first columns of K.
+    score_error: float = 0  # Relative errors, from operands that the kernel rounds by design.
+    weight_error: float = 0
+    freed: Sequence[int] = ()  # The first keys of each sequence, whose pages it has given up.
     lse_base_2: bool = False
     kv_head_modulo: bool = False
     edits: Sequence[list[Change]] = ()
@@ -181,10 +185,13 @@ def stored(x: Tensor) -> Tensor:
 
 def place(case: Case, call: Call, earlier: Tensors) -> Tensors:
     """The inputs at their strides, in the memory of the earlier call where that has their layout."""
-    tensors = {}
+    tensors: Tensors = {}
     for name, given in call.inputs.items():
         stride = given.stride or tuple(math.prod(given.size[axis + 1 :]) for axis in range(4))
         old = earlier.get(name)
+        if name == "v" and call.latent:
+            tensors[name] = tensors["k"].detach()[..., : given.size[3]].requires_grad_("dout" in call.inputs)
+            continue
         if old is not None and (old.shape, old.stride(), old.dtype) == (given.size, stride, given.dtype):
             tensor = old if case.same_objects else old.detach()
         else:
@@ -198,7 +205,7 @@ def place(case: Case, call: Call, earlier: Tensors) -> Tensors:
     for name in ("q", "k", "v", "dout") if call.unused_byte is not None else ():
         if name in tensors:
             junk = torch.full((8,), call.unused_byte or 0, dtype=torch.uint8).view(tensors[name].dtype)[0]
-            x, mask = tensors[name].detach(), unused(tensors, name)
+            x, mask = tensors[name].detach(), unused(tensors, name, call.freed if name in ("k", "v") else ())
             stored(x).copy_(torch.where(mask, junk.item(), x.float())[tuple(map(slice, stored(x).shape))])
     return tensors
 
@@ -219,20 +226,21 @@ def sequences(t: Tensors) -> int:
     return t["cu_seqlens_q"].numel() - 1 if "cu_seqlens_q" in t else len(t["q"])
 
 
-def unused(t: Tensors, name: str) -> Tensor:
+def unused(t: Tensors, name: str, freed: Sequence[int] = ()) -> Tensor:
     rows = torch.arange(t[name].shape[:3].numel(), device=t[name].device).view(*t[name].shape[:3], 1)
-    live = [sequence_of(t, rows, i, name in ("k", "v")).flatten() for i in range(sequences(t))]
+    firsts = enumerate(freed or [0] * sequences(t))
+    live = [sequence_of(t, rows, i, name in ("k", "v"))[:, first:].flatten() for i, first in firsts]
     return ~torch.isin(rows, torch.cat(live))
 
 
 # The calls.
 
-shared: dict[tuple[int, ...], tuple[Tensor, tuple[Tensor, ...]]] = {}
+shared: dict[tuple[object, ...], tuple[Tensor, tuple[Tensor, ...]]] = {}
 
 
-def same_object(tensor: Tensor, *parts: Tensor) -> Tensor:
-    """The view or packed copy that these parts gave before, with the contents of `tensor`."""
-    old, _ = shared.setdefault(tuple(map(id, parts)), (tensor, parts))
+def same_object(name: str, tensor: Tensor, *parts: Tensor) -> Tensor:
+    """The view or copy that these parts gave before, with the contents of `tensor`."""
+    old, _ = shared.setdefault((name, tensor.shape, *map(id, parts)), (tensor, parts))
     if old.data_ptr() != tensor.data_ptr() and not torch.equal(old, tensor):
         old.detach().copy_(tensor.detach())
     return old
@@ -351,7 +359,8 @@ def logits(call: Call, t: Tensors, q: Tensor, k: Tensor, at: tuple[int, slice, s
     """Of some rows of one sequence: the logits, their relative error in P, and their slope."""
     i, heads, rows = at
     s = q[:, rows] @ k.T * call.scale
-    error = q[:, rows].abs() @ k.T.abs() * abs(call.scale) * (2**-12 if "q_descale" in t else 2**-21)
+    error = q[:, rows].abs() @ k.T.abs() * abs(call.scale)
+    error *= call.score_error + (2**-12 if "q_descale" in t else 2**-21)
     index = torch.arange(max(t["q"].shape[1], q.shape[1], len(k)), device=s.device)
     pair = (
         index[0] + i,
@@ -377,8 +386,12 @@ def reference(case: Case, t: Tensors, i: int, g: int, heads: slice, keep: Tensor
         if name in t
     }
     x |= {name: sequence_of(t, t[name].detach()[:, g : g + 1], i, True)[0].double() for name in "kv"}
-    q, k, v = (x[name] * t[name + "_descale"][i, g, 0] if "q_descale" in t else x[name] for name in "qkv")
-    u, tiny = narrow.eps / 2, narrow.tiny * narrow.eps
+    q, k, v = (
+        x[name] * t[name + "_descale"][i, g, 0] if name + "_descale" in t else x[name] for name in "qkv"
+    )
+    if call.freed:
+        k[: call.freed[i]] = v[: call.freed[i]] = 0
+    u, tiny = narrow.eps / 2 + call.weight_error, narrow.tiny * narrow.eps
 
     def product(weights: Tensor, errors: Tensor, operand: Tensor) -> Tensor:
         spread = 6 * (errors**2 @ operand**2).sqrt() if case.independent else 3 * errors @ operand.abs()

@@ -8,7 +8,9 @@
 #include <set>
 
 #include "attention/arithmetic.hpp"
+#include "attention/computes.hpp"
 #include "attention/python_source.hpp"
+#include "attention/slots.hpp"
 #include "stage/inputs.hpp"
 
 namespace attn {
@@ -134,6 +136,14 @@ void add_problem(Arguments& arguments, const Problem& p, Functions& functions) {
                    fmt::to_string(program.band.diagonal.value_or(0)));
   arguments.add_if(program.sink.has_value(), "sink", literal(name_of(program.sink.value_or(Role::q))));
   arguments.add_unless(0, "dropout", p.dropout);
+  arguments.add_if(p.latent > 0, "latent");
+  const auto [qk, weights, values] = computes_of(p);
+  arguments.add_unless(0, "score_error", qk.roundoff / 2 + qk.step / 2);
+  arguments.add_unless(0, "weight_error",
+                       weights.roundoff + values.roundoff + 2 * (weights.step + values.step));
+  const std::vector<int64_t> freed = freed_keys(p);
+  arguments.add_if(std::ranges::count(freed, 0) < p.batch, "freed",
+                   fmt::format("[{}]", fmt::join(freed, ", ")));
   arguments.add_if(p.lse_base_2, "lse_base_2");
   arguments.add_if(p.kv_head_modulo, "kv_head_modulo");
   Arguments learned;

@@ -26,13 +26,13 @@ ATTN_JSON_FIELDS(Figures, tensor, typical, worst, allowance, elements, unchecked
 ATTN_JSON_FIELDS(RerunCounts, runs, wrong, differing, seconds, kernel_seconds)
 ATTN_JSON_FIELDS(Observation, outcome, reason, backward_refused, has_no_backward, blunt, fatal, finding,
                  flags, step, obstacle, remarks, figures, hashes, reruns, kernel_seconds, compile_seconds)
-ATTN_JSON_FIELDS(Limits, batch, heads, group, queries, keys, window, page, no_more_queries, non_empty,
-                 positive_scale, finite, usual_logits, offsets_in_32_bits, one_descale, no_descales,
-                 same_dtype, no_spare_rows)
+ATTN_JSON_FIELDS(Limits, batch, heads, kv_heads, group, queries, keys, window, page, no_more_queries,
+                 non_empty, positive_scale, finite, usual_logits, offsets_in_32_bits, one_descale,
+                 no_descales, same_dtype, no_spare_rows)
 ATTN_JSON_FIELDS(Abilities, summary, devices, dtypes, features, guessed, needs, alignment, length_multiple,
                  head_dim_multiple, max_head_dim, backward, limits)
 ATTN_JSON_FIELDS(KernelOptions, kernel, device, layout, axes, call, args, names, shares_names, framework,
-                 scaled, task, lists_launches, requirements, exact, sanitizer_log)
+                 scaled, latent, task, lists_launches, requirements, exact, sanitizer_log)
 ATTN_JSON_FIELDS(Loaded, abilities, device, device_description, free_memory, versions, axes)
 ATTN_JSON_FIELDS(LoadAnswer, versions, axes, requirements, guessed)
 ATTN_JSON_FIELDS(ScriptGoal, code, loud, tensor, index, timeout)

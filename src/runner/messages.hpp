@@ -18,11 +18,18 @@ struct KernelOptions {
   bool shares_names = false;                 ///< With files, for whose entries some may be meant.
   std::string framework;
   bool scaled = false;          ///< The user asks for fp8, whether or not the function takes factors for it.
+  bool latent = false;          ///< Likewise for a V within K, so the function need not take one.
   std::string task;             ///< A benchmark's, which says how its solutions are called.
   bool lists_launches = false;  ///< Each call remarks on the GPU kernels that it launches.
   std::vector<std::string> requirements;
   bool exact = false;
   std::string sanitizer_log;  ///< If set, memory is as a sanitizer needs it, and each call is logged here.
+
+  /// Notes what the binding must know of a call that the user asks for.
+  void expect(const Problem& problem) {
+    scaled = scaled || is_scaled(problem.dtype);
+    latent = latent || problem.latent > 0;
+  }
 };
 
 /// Of the libraries that a kernel runs on, by name.

@@ -60,7 +60,7 @@ void CallArguments::pass_member(const Member& member, const Problem& problem, At
       if (value) put<const int64_t*>(call, member.in_call, &(integers_[member.in_call] = *value));
     } else if constexpr (requires { value.has_value(); }) {
       if (value) put(call, member.in_call, *value);
-    } else {
+    } else if constexpr (std::is_scalar_v<T>) {
       using Passed = std::conditional_t<sizeof(T) == 8, T, int32_t>;
       put(call, member.in_call, static_cast<Passed>(value));
     }

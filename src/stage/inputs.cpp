@@ -55,6 +55,12 @@ void InputWriter::write(Device& device, const Case& subject, const Tensors& tens
   for (const Role role : kValueInputs) {
     const TensorView to = tensors[role].without_broadcast();
     if (!to || to.count() == 0) continue;
+    if (is_within_keys(problem, role)) {
+      // For a case file the two are written apart.
+      const TensorView columns = tensors[Role::k].slice(kColumn, 0, problem.latent).without_broadcast();
+      if (columns.data != to.data) device.copy(to, columns);
+      continue;
+    }
     if (subject.source && (role != Role::dout || read(*subject.source).tensors[role])) {
       device.copy_from_host(to, leading_part(read(*subject.source).tensors[role], to, role));
     } else {

@@ -26,8 +26,6 @@ Extent extent_of(const TensorView& view) {
   return {.block_bytes = block, .blocks = view.size[widest], .step = step(widest)};
 }
 
-bool is_staged(const Problem& problem, Role role) { return problem.uses(role) && role != Role::dropout_keep; }
-
 }  // namespace
 
 void Stage::set(const Trial& trial, Variation variation) {
@@ -40,7 +38,7 @@ void Stage::set(const Trial& trial, Variation variation) {
   in_use_ = {};
   std::vector<std::vector<Role>> storages;
   for (const Role role : kRoles) {
-    if (!is_staged(trial.problem(), role)) continue;
+    if (!has_own_memory(trial.problem(), role)) continue;
     const int storage = site_of(trial, role).storage;
     const auto shared = std::ranges::find_if(storages, [&](const std::vector<Role>& roles) {
       return storage >= 0 && is_input(role) && site_of(trial, roles[0]).storage == storage;
@@ -52,6 +50,8 @@ void Stage::set(const Trial& trial, Variation variation) {
     if (old.mapped_bytes() == 0 || old.mapped_bytes() > 1 << 30) old.release();
   }
   for (const std::vector<Role>& sharing : storages) place(trial, sharing);
+  if (const int64_t columns = trial.problem().latent; columns > 0)
+    tensors_[Role::v] = tensors_[Role::k].slice(kColumn, 0, columns);
   write_inputs(trial);
 }
 
@@ -78,7 +78,7 @@ void Stage::write_inputs(const Trial& trial) {
   inputs_.write(device_, trial.subject, tensors_);
   if (trial.poison[Area::slots] == Poison::kLeftAlone) return;
   for (const Role role : {Role::q, Role::k, Role::v, Role::dout}) {
-    if (!tensors_[role] || placements_[role].broadcast != 0) continue;
+    if (!has_own_memory(trial.problem(), role) || placements_[role].broadcast != 0) continue;
     for (const RowBlock& block : unused_blocks(trial.problem(), role)) {
       device_.fill_elements(block.of(tensors_[role]), static_cast<uint8_t>(trial.poison[Area::slots]));
     }

@@ -27,7 +27,7 @@ void set_size(Problem& p, Dimension dimension, int64_t size) {
       p.kv_len = size;
       break;
     case Dimension::head_dim:
-      p.head_dim = p.v_dim = size;
+      p.set_head_sizes(size, size);
       break;
     case Dimension::window:
       if (p.window_right == p.window_left) p.window_right = size;

@@ -268,7 +268,7 @@ const TraitRule kRules[] = {
      ATTN_TRAIT(std::max(p.window_left, p.window_right) > kTile, narrow_window(p))},
     {Trait::grouped_heads, "grouped-heads", problem, ordinary,
      ATTN_TRAIT(p.kv_heads != p.heads, p.kv_heads = p.heads)},
-    {Trait::v_dim, "v-dim", problem, ordinary, ATTN_TRAIT(p.v_dim != p.head_dim, p.v_dim = p.head_dim)},
+    {Trait::v_dim, "v-dim", problem, ordinary, ATTN_TRAIT(p.v_dim != p.head_dim && p.latent == 0, p.v_dim = p.head_dim)},
 
     {Trait::more_queries, "more-queries", size, ordinary,
      ATTN_TRAIT(is_dense_and_full(p) && p.q_len > p.kv_len, even_out(p))},
@@ -279,7 +279,7 @@ const TraitRule kRules[] = {
     {Trait::partial_queries, "partial-queries", size, ordinary,
      ATTN_TRAIT(has_tail(p, &Sequence::q_len), fill_tiles(p, plain, p.q_len))},
     {Trait::head_size, "head-size", size, ordinary,
-     ATTN_TRAIT(p.head_dim == p.v_dim && p.head_dim != plain.head_dim, p.head_dim = p.v_dim = plain.head_dim)},
+     ATTN_TRAIT(p.head_dim == p.v_dim && p.head_dim != plain.head_dim, p.set_head_sizes(plain.head_dim, plain.head_dim))},
     {Trait::dtype, "dtype", problem, ordinary, ATTN_TRAIT(p.dtype != plain.dtype, set_dtype(p, plain.dtype))},
 };
 // clang-format on

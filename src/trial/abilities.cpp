@@ -36,9 +36,11 @@ struct Ceiling {
 constexpr Ceiling kCeilings[] = {
     {"max-batch", &Limits::batch, [](const Problem& p) { return p.batch; }},
     {"max-heads", &Limits::heads, [](const Problem& p) { return p.heads; }},
+    {"max-kv-heads", &Limits::kv_heads, [](const Problem& p) { return p.kv_heads; }},
     {"max-group", &Limits::group, [](const Problem& p) { return p.group_size(); }},
     {"max-queries", &Limits::queries, [](const Problem& p) { return p.q_len; }},
     {"max-keys", &Limits::keys, [](const Problem& p) { return p.kv_len; }},
+    {"top-k", &Limits::keys, [](const Problem& p) { return p.kv_len; }},
     {"max-window", &Limits::window, [](const Problem& p) { return std::max(p.window_left, p.window_right); }},
     {"max-page", &Limits::page, [](const Problem& p) { return p.page_size; }},
 };
@@ -76,9 +78,9 @@ constexpr Rule kRules[] = {
     {"finite", &Limits::finite, [](const Trial& t) { return t.subject.nan.has_value(); }},
     {"usual-logits", &Limits::usual_logits, [](const Trial& t) { return has_huge_logits(t.subject.recipe); }},
     {"one-descale", &Limits::one_descale,
-     [](const Trial& t) { return is_scaled(t.problem().dtype) && !t.problem().shared_descales; }},
+     [](const Trial& t) { return t.problem().is_quantised() && !t.problem().shared_descales; }},
     {"no-descales", &Limits::no_descales,
-     [](const Trial& t) { return is_scaled(t.problem().dtype) && !t.problem().unit_descales; }},
+     [](const Trial& t) { return t.problem().is_quantised() && !t.problem().unit_descales; }},
     {"same-dtype", &Limits::same_dtype,
      [](const Trial& t) {
        return !t.problem().narrow_parameters && std::ranges::any_of(kValueInputs, [&](Role role) {
@@ -105,6 +107,8 @@ Reason broken_by_requirement(const Limits& limits, const Trial& trial) {
 }
 
 Reason broken_by_sizes(const Abilities& a, const Problem& p) {
+  if (!is_latent_sound(p)) return "a latent V must lie within K";
+  if (a.requires_that(ATTN_NEEDS_LATENT) && p.latent == 0) return "the kernel takes V only from K's columns";
   if (a.max_head_dim > 0 && std::max(p.head_dim, p.v_dim) > a.max_head_dim) {
     return fmt::format("head sizes must be at most {}", a.max_head_dim);
   }
@@ -236,7 +240,15 @@ void add_requirement(Abilities& abilities, const std::string& item) {
   }
 }
 
-void keep_within(const Limits& limits, Problem& problem) {
+void share_heads_within(const Limits& limits, Problem& problem) {
+  if (limits.kv_heads > 0 && problem.kv_heads > limits.kv_heads)
+    problem.kv_heads = std::gcd(problem.heads, limits.kv_heads);
+}
+
+void keep_within(const Abilities& abilities, Problem& problem) {
+  const Limits& limits = abilities.limits;
+  share_heads_within(limits, problem);
+  if (abilities.requires_that(ATTN_NEEDS_LATENT)) problem.latent = problem.v_dim;
   const auto cut = [](int64_t& size, int64_t most) { size = most > 0 ? std::min(size, most) : size; };
   cut(problem.batch, limits.batch);
   cut(problem.q_len, limits.queries);
@@ -271,7 +283,7 @@ Reason broken_limit(const Abilities& abilities, const Trial& trial) {
   if (Reason reason = broken_by_requirement(abilities.limits, trial)) return reason;
   const Trial contiguous{.subject = {trial.problem()}, .natural_order = abilities.natural_order()};
   for (const Role role : kStrided) {
-    if (!trial.problem().uses(role)) continue;
+    if (!has_own_memory(trial.problem(), role)) continue;
     if (Reason reason = broken_by_placement(abilities, trial, contiguous, role)) return reason;
   }
   for (const Trial& earlier : trial.earlier) {

@@ -7,7 +7,7 @@ namespace attn {
 
 /// Limits that only --requires states. A size of 0 is no limit.
 struct Limits {
-  int64_t batch = 0, heads = 0, group = 0, queries = 0, keys = 0, window = 0, page = 0;
+  int64_t batch = 0, heads = 0, kv_heads = 0, group = 0, queries = 0, keys = 0, window = 0, page = 0;
   bool no_more_queries = false;  ///< Than keys.
   bool non_empty = false;
   bool positive_scale = false;
@@ -54,9 +54,10 @@ std::string requirement_names();
 /// Adds one item of --requires. Throws InputError.
 void add_requirement(Abilities& abilities, const std::string& item);
 
-/// Cuts the batch and the lengths down to the limits, and gives the small tensors their form. Call it before
-/// packing.
-void keep_within(const Limits& limits, Problem& problem);
+/// Lets more heads share each KV head, if there are too many of those.
+void share_heads_within(const Limits& limits, Problem& problem);
+/// Cuts the sizes down to the limits, and gives V and the small tensors their form. Call it before packing.
+void keep_within(const Abilities& abilities, Problem& problem);
 
 /// The feature bits that a problem calls for.
 uint64_t features_of(const Problem& problem);

@@ -38,6 +38,7 @@ constexpr std::array<std::string_view, kCodeCount> kCodeNames{"non-finite-input"
                                                               "low-precision",
                                                               "nondeterministic",
                                                               "batch-variant",
+                                                              "query-variant",
                                                               "masked-nan",
                                                               "missing-gradient",
                                                               "inputs-differ",

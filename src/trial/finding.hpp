@@ -41,6 +41,7 @@ enum class Code {
   low_precision,
   nondeterministic,
   batch_variant,
+  query_variant,
   masked_nan,
   missing_gradient,
   inputs_differ,

@@ -13,7 +13,7 @@ Site packed_site(const Trial& trial, Role role) {
   int64_t pitch = 0;
   int64_t rows = 1;
   for (const Role member : {Role::q, Role::k, Role::v}) {
-    if (!trial.placements[member].packed) continue;
+    if (!trial.placements[member].packed || is_within_keys(trial.problem(), member)) continue;
     const Dims size = trial.problem().shape_of(member);
     if (member == role) site.offset = pitch;
     pitch += size[kHead] * size[kColumn];
@@ -39,7 +39,12 @@ Poison Poison::replaced_by(uint8_t byte) const {
   return other;
 }
 
+bool has_own_memory(const Problem& problem, Role role) {
+  return problem.uses(role) && role != Role::dropout_keep && !is_within_keys(problem, role);
+}
+
 Site site_of(const Trial& trial, Role role) {
+  if (is_within_keys(trial.problem(), role)) return site_of(trial, Role::k);
   const Placement& placement = trial.placements[role];
   if (placement.stride) return {*placement.stride, placement.offset, placement.storage};
   if (placement.packed) return packed_site(trial, role);
@@ -81,7 +86,7 @@ double work_of(const Problem& p) {
 int64_t bytes_of(const Trial& trial) {
   int64_t bytes = 0;
   for (const Role role : kRoles) {
-    if (!trial.problem().uses(role) || role == Role::dropout_keep) continue;
+    if (!has_own_memory(trial.problem(), role)) continue;
     const TensorView view = view_of(trial, role).without_broadcast();
     bytes += view.count() * size_of(view.dtype);
   }

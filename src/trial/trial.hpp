@@ -120,6 +120,7 @@ struct Trial {
   bool judged = true;           ///< Otherwise the results are not looked at.
   bool gradients_only = false;  ///< Out and LSE are known to be wrong, and are not looked at.
   bool first_entry = false;     ///< The results' hashes cover batch entry 0 alone.
+  bool first_row = false;       ///< Likewise for row 0.
   bool alone = false;           ///< Other work on the device would hide what it looks for. Not stored.
   std::vector<Trial> earlier;   ///< Calls that come first, with their inputs in the same memory.
 
@@ -141,6 +142,12 @@ struct Trial {
 /// The tensors with batch, head, row and column axes that a kernel addresses by strides.
 inline constexpr std::array kStrided{Role::q,   Role::k,  Role::v,  Role::dout, Role::bias,
                                      Role::out, Role::dq, Role::dk, Role::dv};
+
+inline bool is_within_keys(const Problem& problem, Role role) {
+  return role == Role::v && problem.latent > 0;
+}
+/// Whether a call has the tensor, in memory that is set aside for it.
+bool has_own_memory(const Problem& problem, Role role);
 
 /// A placement worked out for a problem's sizes.
 struct Site {

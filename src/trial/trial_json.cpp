@@ -55,8 +55,8 @@ void from_json(const nlohmann::json& json, PerRole<Placement>& placements) {
 }
 
 ATTN_JSON_FIELDS(Trial, subject, probe, natural_order, placements, own_memory_guard, poison, launch, reruns,
-                 mask_reading, sampled, judged, first_entry, earlier, grad_mode, frozen, interleaved,
-                 same_objects, stepwise, shortcuts, gradients_only, effort)
+                 mask_reading, sampled, judged, first_entry, first_row, earlier, grad_mode, frozen,
+                 interleaved, same_objects, stepwise, shortcuts, gradients_only, effort)
 
 namespace {
 

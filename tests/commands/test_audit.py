@@ -11,7 +11,7 @@ def test_a_default_audit_of_the_healthy_kernel_finishes_its_plan_and_is_clean(re
     coverage = report["coverage"]
     assert (report["exit"], report["codes"], coverage["unanswered"]) == (0, [], [])
     assert coverage["planned_cases_run"] == coverage["planned_cases"] < coverage["counts"]["cases"]
-    assert len(coverage["probes"]) == 18
+    assert len(coverage["probes"]) == 19
     least = {"q_len": 32768, "kv_len": 32768, "heads": 128, "group": 64, "window": 4096, "batch": 65}
     assert all(coverage["largest"][axis] >= size for axis, size in least.items())
     assert not (tmp_path / "attn-check-out").exists()

@@ -67,6 +67,10 @@ ON_CPU = {
     "dbias-not-summed": ("mismatch", "dbias"),
     "dsinks-sign": ("mismatch", "dsinks"),
     "chunk-by-row": (WRONG, "chunk is that of its row"),
+    "latent-last-columns": ("mismatch", "first columns of K"),
+    "cache-descales-swapped": ("mismatch", "of K and V swapped"),
+    "reads-freed-pages": ("masked-nan", "a window"),
+    "decode-split": ("query-variant", "at 9 queries"),
     "descale-head": ("mismatch", "descale factors of the first"),
 }
 ON_GPU = {
@@ -87,7 +91,7 @@ ON_GPU = {
 }
 MATRIX = {f"cpu+{name}": expected for name, expected in ON_CPU.items()} | ON_GPU
 ALONE = {"cuda+stale-shared", "cuda+deadlock"}
-WARNINGS = {"low-precision", "batch-variant", "masked-nan", "nan-swallowed"}
+WARNINGS = {"low-precision", "batch-variant", "query-variant", "masked-nan", "nan-swallowed"}
 # Each of these shows in several guises. `scripts/bench defects` counts the findings of all.
 MANY_SIDED = ["modifies-q", "write-past-end", "max-starts-at-zero", "assumes-dense-dout", "fp16-accumulator"]
 

@@ -96,6 +96,39 @@ bool ignores_the_batch(const Plugin& plugin) {
   return same;
 }
 
+bool ignores_later_rows(const Plugin& plugin) {
+  Call one(plugin, {.q_len = 1});
+  Call many(plugin, {});
+  one.q.for_each([&](Shape at) { one.q.set(at, many.q.get(at)); });
+  one.k = many.k, one.v = many.v;
+  bool same = one.run() == ATTN_OK && many.run() == ATTN_OK;
+  one.out.for_each([&](Shape at) { same = same && one.out.get(at) == many.out.get(at); });
+  return same;
+}
+
+bool takes_a_latent_v(const Plugin& plugin) {
+  Call call(plugin, {.v_dim = 32});
+  call.v.for_each([&](Shape at) { call.v.set(at, call.k.get(at)); });
+  AttnTensor v{};
+  return runs_right(call, [&](AttnCall& arguments) {
+    v = *arguments.k;
+    v.size[3] = arguments.latent = 32;
+    arguments.v = &v;
+  });
+}
+
+bool descales_a_cache_alone(const Plugin& plugin) {
+  Call call(plugin, {.dtype = DType::e4m3});
+  fill(call.q_descale, 1);
+  return runs_right(call, [](AttnCall& arguments) { arguments.q_descale = nullptr; });
+}
+
+bool leaves_freed_pages_alone(const Plugin& plugin) {
+  Call call(plugin, {.q_len = 1, .window_left = 5, .page_size = 16});
+  for (int64_t key = 0; key < (call.kv_lens[0] - 6) / 16 * 16; ++key) call.v.set(call.key(0, 0, key), NAN);
+  return call.run() == ATTN_OK && !std::isnan(call.out.get({}));
+}
+
 bool delivers_live_memory(const Plugin& plugin) {
   const AttnHost host{
       .struct_size = sizeof host, .deliver = [](void*, int32_t, const AttnTensor* tensor) {
@@ -222,6 +255,10 @@ const std::map<std::string, Witness>& witnesses() {
       {"dbias-not-summed", gives_logits_gradients_that_cancel},
       {"dsinks-sign", gives_logits_gradients_that_cancel},
       {"chunk-by-row", on({.q_len = 90, .chunk = 32})},
+      {"latent-last-columns", takes_a_latent_v},
+      {"cache-descales-swapped", descales_a_cache_alone},
+      {"reads-freed-pages", leaves_freed_pages_alone},
+      {"decode-split", ignores_later_rows},
   };
   return all;
 }

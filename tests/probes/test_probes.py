@@ -17,6 +17,7 @@ ON_CPU = [
     ("far", "index-u32", "index-overflow"),
     ("race", "thread-race", "race"),
     ("batch", "batch-split", "batch-variant"),
+    ("queries", "decode-split", "query-variant"),
     ("empty", "hang-on-empty", "hang"),
     ("pages", "page-16", "mismatch"),
     ("limits", "grid-limit", "launch-failed"),

@@ -35,6 +35,9 @@ def attention(
     alibi_slopes=None,
     sinks=None,
     dropout_p=0.0,
+    latent=0,
+    k_descale=None,
+    v_descale=None,
 ):
     given = {
         name
@@ -44,7 +47,11 @@ def attention(
     given |= {"diagonal"} if diagonal is not None else set()
     fault, convention = os.environ.get("FAULTS"), os.environ.get("CONVENTION")
     dtype = q.dtype
+    if convention == "computes":
+        q, k = (x + (x.clamp(-448, 448).to(torch.float8_e4m3fn).to(dtype) - x).detach() for x in (q, k))
     q, k, v = q.double(), k.double(), v.double()
+    if k_descale is not None:
+        k, v = k * k_descale[..., None, None], v * v_descale[..., None, None]
     q = negated_gradient(q) if fault == "dq" else q
     group = q.shape[1] // k.shape[1]
     k, v = (

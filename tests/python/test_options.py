@@ -17,6 +17,7 @@ torch.manual_seed(0)
 Q, DOUT = torch.randn(2, 2, 4, 19, 16).bfloat16()
 K, V = torch.randn(2, 2, 2, 27, 16).bfloat16()
 BIAS, SINKS, MASK = torch.randn(2, 4, 19, 27).bfloat16(), torch.randn(4) + 2, torch.rand(2, 4, 19, 27) < 0.7
+FP8, FACTORS = torch.float8_e4m3fn, torch.rand(2, 2) / 2 + 0.25
 
 # The keywords that turn an option on, its own last; and the flags that do.
 ROWS = {
@@ -40,9 +41,18 @@ ROWS = {
     "lse_base": (dict(lse_base=2), "--lse-base 2"),
     "kv_head_order": (dict(kv_head_order="modulo"), "--kv-head-order modulo"),
     "mask_inverted": (dict(bias=MASK, mask_inverted=True), "--mask-inverted"),
+    "latent": (dict(v=K[..., :8], latent=8), "--latent 8"),
+    "kv_dtype": (dict(k=K.to(FP8), v=V.to(FP8), v_descale=FACTORS + 2, k_descale=FACTORS), ""),
+    "computes": (dict(computes="qk=e4m3"), "--computes qk=e4m3"),
 }
 # No parameter of the kernel tells these. Each stands with one that it affects.
-CONVENTIONS = {"align": "causal", "lse_base": "q", "kv_head_order": "q", "mask_inverted": "mask"}
+CONVENTIONS = {
+    "align": "causal",
+    "lse_base": "q",
+    "kv_head_order": "q",
+    "mask_inverted": "mask",
+    "computes": "q",
+}
 
 
 def computed(keywords):
@@ -73,6 +83,8 @@ def test_an_option_goes_everywhere(name, monkeypatch, cli):
     without = {key: x for key, x in case.items() if key not in (own, "dropout_keep")}
     if keywords[own] is None:
         without[own] = -case[own]
+    if name == "latent":  # V is there either way.
+        without["v"] = V[..., :8]
     without.setdefault("align", "bottom-right")
 
     # As a keyword, and through a case file's JSON.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "io/interpret/cache.hpp"
 #include "io/interpret/head_axes.hpp"
 #include "io/interpret/past.hpp"
 #include "io/interpret/precision.hpp"
@@ -119,14 +120,16 @@ void settle_gradients(Fields& fields, const ProblemFlags& flags) {
 }
 
 void settle_descales(Fields& fields, Problem& problem) {
-  for (const Role role : kDescales) {
+  std::vector<Role> used;
+  std::ranges::copy_if(kDescales, std::back_inserter(used), [&](Role role) { return problem.uses(role); });
+  for (const Role role : used) {
     const std::string_view name = name_of(role);
     if (fields.named.try_emplace(name, Field{std::string(name), array_of({1}, DType::f32, {})}).second) {
       fields.assumed.push_back(fmt::format("{} is 1, since none is stored", name));
     }
   }
   const auto all_hold = [&](const auto& value_for) {
-    return std::ranges::all_of(kDescales, [&](Role role) {
+    return std::ranges::all_of(used, [&](Role role) {
       const std::vector<double> factors = fields.named.at(name_of(role)).numbers();
       return std::ranges::all_of(factors, [&](double factor) { return factor == value_for(factors); });
     });
@@ -138,11 +141,13 @@ void settle_descales(Fields& fields, Problem& problem) {
 SavedCall all_readings(Fields& fields, const ReadOptions& options) {
   SavedCase common;
   join_past(fields);
+  unfold_latent(fields, options.flags);
+  unfold_index_lists(fields);
   settle_gradients(fields, options.flags);
   read_stored_options(fields, options.flags, common);
   settle_precision(fields, options.precision, common.problem);
   const bool on_device = fields.named.at(fields.find("q") != nullptr ? "q" : "qkv").array().on_device;
-  if (is_scaled(common.problem.dtype) && !on_device) settle_descales(fields, common.problem);
+  if (common.problem.is_quantised() && !on_device) settle_descales(fields, common.problem);
   std::optional<Layout> layout = give_heads_one_axis(fields);
   if (!layout) layout = options.layout ? options.layout : stored_layout(fields);
 

@@ -122,10 +122,11 @@ Fields gather(Call& call, const std::string& source) {
   return fields;
 }
 
-void require_keys_and_values(const Fields& fields) {
-  if (fields.find("qkv") != nullptr || fields.find("kv") != nullptr) return;
+void require_keys_and_values(const Fields& fields, bool is_latent) {
+  if (fields.find("qkv") != nullptr || fields.find("kv") != nullptr || fields.find("ckv") != nullptr) return;
   for (const std::string_view name : {"k", "v"}) {
-    if (fields.find(name) != nullptr) continue;
+    if (fields.find(name) != nullptr || (name == "v" && (is_latent || fields.find("latent") != nullptr)))
+      continue;
     throw IncompleteCall(fmt::format(
         "{0}: there is a q but no {1}; if it has another name, pass --map {1}=NAME", fields.source, name));
   }
@@ -142,13 +143,13 @@ bool passes_differ_in_shape(const Fields& fields) {
 
 }  // namespace
 
-std::vector<Fields> group_calls(const std::vector<Item>& items, const std::string& source) {
+std::vector<Fields> group_calls(const std::vector<Item>& items, const std::string& source, bool is_latent) {
   std::vector<Call> calls = find_calls(items, source);
   distribute(items, calls, source);
   std::vector<Fields> all;
   for (Call& call : calls) {
     Fields fields = gather(call, source);
-    require_keys_and_values(fields);
+    require_keys_and_values(fields, is_latent);
     if (!passes_differ_in_shape(fields)) {
       all.push_back(std::move(fields));
       continue;

@@ -20,7 +20,7 @@ struct Item {
   bool dismissed = false;  ///< By --map.
 
   bool is(std::string_view name) const { return known != nullptr && known->name == name; }
-  bool holds_queries() const { return is("q") || is("qkv"); }
+  bool holds_queries() const { return is("q") || is("qkv") || is("q_nope"); }
   /// "fwd_Q.pt", "dump.pt: layer.query"
   std::string label() const;
   /// "fwd_Q", "layer.query": without the paths that the user named.

@@ -166,6 +166,14 @@ void settle_table(Field& field, bool on_device) {
   if (array.element != Element::f32 && !(on_device && is_floating(array.element))) convert(field, DType::f32);
 }
 
+/// Of K and V, if they are stored in fp8 and Q is not.
+std::optional<DType> cache_type(const Group& queries, const Group& cache) {
+  const auto is_fp8 = [](const Field* field) { return is_scaled(dtype_of(field)); };
+  const bool differ =
+      !queries.empty() && !cache.empty() && !is_fp8(queries[0]) && std::ranges::all_of(cache, is_fp8);
+  return differ ? narrow_type(cache) : std::nullopt;
+}
+
 void refuse_stray_descales(const Group& descales, DType dtype) {
   for (const Field* field : descales) {
     if (field->array().on_device ||
@@ -178,7 +186,7 @@ void refuse_stray_descales(const Group& descales, DType dtype) {
 }  // namespace
 
 void settle_precision(Fields& fields, std::optional<DType> stated, Problem& problem) {
-  const Group inputs = group_of(fields, {"q", "qkv", "k", "kv", "v"});
+  Group inputs = group_of(fields, {"q", "qkv", "k", "kv", "v"});
   const Group results = group_of(fields, {"out", "dq", "dqkv", "dk", "dkv", "dv"});
   const Group douts = group_of(fields, {"dout"});
   const Group descales = group_of(fields, {"q_descale", "k_descale", "v_descale"});
@@ -192,7 +200,14 @@ void settle_precision(Fields& fields, std::optional<DType> stated, Problem& prob
                    fields);
   give_bits_a_type(group_of(fields, {"lse"}), std::nullopt, fields);
 
-  problem.dtype = stated ? *stated : detect(inputs, results, !descales.empty(), fields);
+  const Group queries = group_of(fields, {"q"});
+  const Group cache = group_of(fields, {"k", "kv", "v"});
+  if (!problem.kv_dtype) problem.kv_dtype = cache_type(queries, cache);
+  if (problem.kv_dtype && !queries.empty()) {
+    round_inputs(cache, *problem.kv_dtype, fields);
+    inputs = queries;
+  }
+  problem.dtype = stated ? *stated : detect(inputs, results, !descales.empty() && !problem.kv_dtype, fields);
   const bool inputs_widened = size_of(dtype_of(inputs[0])) > size_of(problem.dtype);
   round_inputs(inputs, problem.dtype, fields);
   round_inputs(douts, problem.dtype_of(Role::dout), fields);
@@ -205,7 +220,8 @@ void settle_precision(Fields& fields, std::optional<DType> stated, Problem& prob
   }
   for (const Role role : kParameterGradients)
     give_bits_a_type(group_of(fields, {name_of(role)}), std::nullopt, fields);
-  if (!is_scaled(problem.dtype)) refuse_stray_descales(descales, problem.dtype);
+  if (!is_scaled(problem.dtype))
+    refuse_stray_descales(problem.kv_dtype ? group_of(fields, {"q_descale"}) : descales, problem.dtype);
 }
 
 }  // namespace attn

@@ -53,6 +53,7 @@ class Needs(enum.IntFlag):
     VARLEN = 1 << 3
     PAGED = 1 << 4
     ROW_MAJOR_HEADS = 1 << 5
+    LATENT = 1 << 6
 
 
 class Tensor(ctypes.Structure):

@@ -27,6 +27,7 @@ class Declaration:
     arrays: Mapping[str, str] = field(default_factory=dict)  # As source, formatted with `call`.
     causal_windows: bool = False  # Without a causal mask, its window is not the pair that it is given.
     open_side: str = ""  # The source for an unbounded side of a window.
+    latent: bool = False  # Without a parameter for V, it takes V from K.
 
 
 class Call(SimpleNamespace):

@@ -75,8 +75,9 @@ class Axes:
     @staticmethod
     def parse(text: str) -> "Axes":
         parts = text.lower().replace("t", "s").split(",")
-        for apart in map(_unmerged, parts):
-            if len(parts) > 3 or len(set(apart)) < len(apart) or not {"h", "d"} <= set(apart) <= set(_OURS):
+        for i, apart in enumerate(map(_unmerged, parts)):
+            needed = set("d" if i == 1 else "hd")  # A cache may have one head, and no axis for it.
+            if len(parts) > 3 or len(set(apart)) < len(apart) or not needed <= set(apart) <= set(_OURS):
                 raise InputError(
                     f"'{text}' does not give the axes of Q, K and V, and out, as 'bhd,bshd,bhd' does"
                 )
@@ -90,7 +91,7 @@ class Axes:
     def in_call(self, packed_queries: bool, packed_keys: bool, paged: bool) -> "Axes":
         q, out = (("se" if "e" in x else "shd") if packed_queries else x for x in (self.q, self.out))
         if packed_keys:
-            return Axes(q, "se" if "e" in self.kv else "shd", out)
+            return Axes(q, "se" if "e" in self.kv else "shd" if "h" in self.kv else "sd", out)
         return Axes(q, "b" + self.kv if "b" not in self.kv and (paged or packed_queries) else self.kv, out)
 
     def of(self, name: str) -> str:

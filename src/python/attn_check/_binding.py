@@ -1,15 +1,23 @@
 """Reads a function's signature: what each parameter gets, and which calls the function takes."""
 
 import sys
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from inspect import Parameter
 
 from ._abi import Feature, Needs
 from ._adapter import Declaration
 from ._axes import Axes
 from ._library import InputError
-from ._parameters import DERIVED, OPERANDS, leading_tensors, meaning_of, parameters_of, takes_any_keyword
+from ._parameters import (
+    DERIVED,
+    OPERANDS,
+    PARTS,
+    leading_tensors,
+    meaning_of,
+    parameters_of,
+    takes_any_keyword,
+)
 from ._tables import CALL_FIELDS, OPTIONS, PARAMETERS
 from ._target import Target, literal_of
 
@@ -29,6 +37,9 @@ _DECLARATIONS = _BITS | {
     "seqused_k": Feature.SEQUSED,
     "seqused_k block_table": Feature.PAGED,
     "kv_indptr kv_indices": Feature.PAGED,
+    "indices": Feature.PAGED,
+    "k_descale v_descale": _BITS["kv_dtype"],
+    "k_scale v_scale": _BITS["kv_dtype"],
     "out lse": Feature.WRITES_LSE,
 }
 _DENSE_AXES = (
@@ -63,10 +74,19 @@ def _meaning_for(parameter: Parameter) -> str | None:
         return "window"
     if meaning == "window" and (isinstance(default, int) or parameter.annotation in (int, "int")):
         return None
-    is_count = any(name == meaning and kind in ("int64", "optional") for _, name, kind in CALL_FIELDS)
+    if meaning == "indices" and default is not Parameter.empty:
+        return None  # It selects another kernel than the call without it.
+    is_count = meaning != "latent" and any(
+        name == meaning and kind in ("int64", "optional") for _, name, kind in CALL_FIELDS
+    )
     if is_count and meaning in OPTIONS and isinstance(default, int) and default > 0:
         return None
     return None if meaning in DERIVED and default is not Parameter.empty else meaning
+
+
+def _operands_in(meanings: Iterable[str | None]) -> set[str]:
+    wholes = (PARTS[x][0] if x in PARTS else x for x in meanings)
+    return {letter for x in wholes if x in OPERANDS for letter in x}
 
 
 def _from_words(words: list[str], constants: dict[str, str]) -> list[Argument]:
@@ -80,7 +100,8 @@ def _from_words(words: list[str], constants: dict[str, str]) -> list[Argument]:
             arguments.append(Argument(word, constant=literal))
         else:
             raise InputError(f"--call: '{word}' is no tensor, option or literal; pass --arg {word}=VALUE")
-    if {letter for x in arguments if x.meaning in OPERANDS for letter in x.meaning} != set("qkv"):
+    meanings = [x.meaning for x in arguments]
+    if _operands_in(meanings) not in ({*"qkv"}, {*"qk"}):
         raise InputError(f"--call must name q, k and v, apart or packed, but is '{','.join(words)}'")
     return arguments
 
@@ -93,14 +114,19 @@ def _lse_request(target: Target) -> str | None:
     return None
 
 
-def _meanings(
-    target: Target, parameters: list[Parameter], stated: Mapping[str, str]
-) -> dict[str, str | None]:
+def _meanings(target: Target, parameters: list[Parameter], declared: Declaration) -> dict[str, str | None]:
     """Q, K and V go by their names where all have one, and else by position. A meaning is given once."""
+    stated = declared.names
     meanings = {p.name: stated[p.name] or None if p.name in stated else _meaning_for(p) for p in parameters}
-    if {letter for x in meanings.values() if x in OPERANDS for letter in x} != set("qkv"):
+    found = set(meanings.values())
+    if "v" not in found and (declared.latent or not found.isdisjoint(("latent", "ckv"))):
+        meanings = {name: "k" if meaning == "kv" else meaning for name, meaning in meanings.items()}
+        wanted = "qk"
+    else:
+        wanted = "qkv"
+    if _operands_in(meanings.values()) != set(wanted):
         names = [name for name, meaning in meanings.items() if meaning != "module"]
-        operands = leading_tensors(names)
+        operands = leading_tensors(names)[: len(wanted)]
         if len(names) < len(operands):
             raise InputError(
                 f"{target.name} has too few parameters for q, k and v; describe them with --call"
@@ -128,13 +154,13 @@ def _failure(target: Target, arguments: list[Argument], missing: list[str]) -> I
 def _from_signature(
     target: Target, parameters: list[Parameter], constants: dict[str, str], declared: Declaration
 ) -> list[Argument]:
-    meanings = _meanings(target, parameters, declared.names)
+    meanings = _meanings(target, parameters, declared)
     optional = {meanings[p.name] for p in parameters if p.default is not p.empty}
     makes_results = "return_lse" in meanings.values() and "out" in optional
     arguments, missing, by_position = [], [], True
     for parameter in parameters:
         name, default, meaning = parameter.name, parameter.default, meanings[parameter.name]
-        by_position &= meaning in (*OPERANDS, "module") and parameter.kind != Parameter.KEYWORD_ONLY
+        by_position &= meaning in (*OPERANDS, *PARTS, "module") and parameter.kind != Parameter.KEYWORD_ONLY
         keyword = not by_position and parameter.kind != Parameter.POSITIONAL_ONLY
         argument = Argument(name, keyword=keyword, default=default)
         if name in constants or name in declared.constants:
@@ -186,18 +212,21 @@ class Binding:
         self.meanings = {argument.meaning for argument in self.arguments}
         self.required = {argument.meaning for argument in self.arguments if argument.is_required}
         self.fills_out = "out" in self.meanings
+        self.is_latent = "v" not in _operands_in(self.meanings)
         self.takes_fp8 = False
         self._find_features()
         self._find_needs(layout)
 
     def settle_descales(self, is_asked_for_fp8: bool) -> None:
         """Any function of tensors can be given fp8, so one without factors gets it only on request."""
-        has_tensors, has_numbers = (
-            self.meanings.issuperset(name + kind for name in "qkv") for kind in ("_descale", "_scale")
-        )
-        self.takes_fp8 = has_tensors or has_numbers or is_asked_for_fp8
-        if self.takes_fp8 and not has_tensors:
-            self.requires.append("one-descale" if has_numbers else "no-descales")
+
+        def has(operands: str, kind: str) -> bool:
+            return self.meanings.issuperset(name + kind for name in operands)
+
+        self.takes_fp8 = has("qkv", "_descale") or has("qkv", "_scale") or is_asked_for_fp8
+        operands = "qkv" if self.takes_fp8 else "kv"
+        if not has(operands, "_descale"):
+            self.requires.append("one-descale" if has(operands, "_scale") else "no-descales")
 
     def _find_features(self) -> None:
         self.features = Feature.INTERLEAVED | Feature.GRAD_MODES | Feature.SAME_OBJECTS
@@ -210,13 +239,15 @@ class Binding:
         self.guessed = Feature.V_DIM if "v" in self.meanings else Feature(0)
         if "mask" in self.meanings and self.meanings.isdisjoint(("bias", "attn_mask")):
             self.guessed |= Feature.BIAS | Feature.BOOL_MASK
-        self.features |= self.guessed
+        self.features |= self.guessed | (Feature.V_DIM if self.is_latent else Feature(0))
+        if not self.meanings.isdisjoint(("q_descale", "q_scale")):
+            self.guessed |= self.features & _BITS["kv_dtype"]
 
     def _find_needs(self, layout: str) -> None:
         has_offsets = Feature.VARLEN in self.features
         only_packed = has_offsets and not self.required.isdisjoint(("cu_seqlens", "cu_seqlens_q"))
         only_paged = Feature.PAGED in self.features and not self.required.isdisjoint(
-            ("block_table", "kv_indices")
+            ("block_table", "kv_indices", "indices")
         )
         has_slots = "kv_indices" in self.meanings and "last_page_len" not in self.meanings
         self.choices = self._axes_to_try(only_packed, only_paged, has_slots, layout)
@@ -230,14 +261,18 @@ class Binding:
         self.needs |= Needs.PAGED if only_paged else Needs(0)
         self.needs |= Needs(0) if self.meanings.isdisjoint(("qkv", "cu_seqlens")) else Needs.SAME_LENGTH
         self.requires += ["max-batch=1"] * ("b" not in self.axes.q and not is_packed)
-        self.requires += ["max-queries=1"] * ("s" not in self.axes.q)
+        self.requires += ["max-queries=1"] * ("s" not in self.axes.q or "indices" in self.meanings)
+        self.requires += ["max-kv-heads=1"] * (self.is_latent or set(self.axes.kv).isdisjoint("he"))
+        self.needs |= Needs.LATENT if self.is_latent else Needs(0)
 
     def _axes_to_try(self, only_packed: bool, only_paged: bool, has_slots: bool, layout: str) -> list[Axes]:
         """The likeliest first. Of a stated layout, only the result's axes and a cache's are open."""
         if self.declared.axes:
             return [Axes.parse(self.declared.axes)]
         texts: tuple[str, ...] = _DENSE_AXES
-        if has_slots:
+        if "indices" in self.meanings:
+            texts = ("bhd,bshd", "bhd", "bshd")
+        elif has_slots:
             texts = ("shd,bhd",) if only_packed else ("bhd", "bshd,bhd")
         elif only_packed:
             texts = ("shd", "shd,bhsd") if only_paged else ("shd",)
@@ -248,6 +283,12 @@ class Binding:
         elif "num_heads" in self.meanings:
             texts = (*texts[:2], "bse", *texts[2:])
         choices = list(dict.fromkeys(map(Axes.parse, texts)))
+        if self.is_latent:
+            headless = [replace(axes, kv=axes.kv.replace("h", "")) for axes in choices]
+            pairs = zip(
+                *((headless, choices) if "ckv" in self.meanings else (choices, headless)), strict=True
+            )
+            choices = list(dict.fromkeys(axes for pair in pairs for axes in pair))
         stated = Axes.parse(layout or "bhsd")
         return [axes for axes in choices if not layout or axes.q == stated.q] or [stated]
 

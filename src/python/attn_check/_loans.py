@@ -55,11 +55,11 @@ class Loans:
         places: list[object] = [(view.data, view.dtype, view.size[:], view.stride[:]) for view in views]
         contents = [view.contents for view in views]
         shared = self._shared.get(name)
-        if shared is None or shared.places != places:
+        if shared is None or shared.places != places or shared.tensor.shape != tensor.shape:
             shared = self._shared[name] = _Shared(tensor, places, contents)
         elif shared.contents != contents:
             shared.contents = contents
-            if len(views) > 1:  # Packed, and so a copy.
+            if tensor.data_ptr() != shared.tensor.data_ptr():  # It is a copy, not a view.
                 shared.tensor.detach().copy_(tensor)
             else:
                 torch.autograd.graph.increment_version(shared.tensor)

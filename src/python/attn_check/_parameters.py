@@ -20,7 +20,7 @@ _FORMS |= {"sliding_window": "window_width", "sliding_window_size": "window_left
 # These follow from the call, and are given only to a function that has no default for them.
 DERIVED = ("batch_size", "head_dim", "page_size", "kv_num_heads", "workspace", "unit_factor")
 MEANINGS = {
-    *(name for name, rule in OPTIONS.items() if rule.feature and rule.form != "none"),
+    *(name for name, rule in OPTIONS.items() if rule.feature and rule.form not in ("none", "text")),
     *INPUTS,
     *_FORMS.values(),
     *DERIVED,
@@ -28,7 +28,9 @@ MEANINGS = {
     *"cu_seqlens max_seqlen max_seqlen_q max_seqlen_k kv_indptr kv_indices last_page_len".split(),
 }
 FACTORS = ("q_scale", "k_scale", "v_scale")  # Descale factors, as numbers.
-MEANINGS.update(FACTORS)
+# Latent attention's split form: the tensor that each is cut from, and whether it is the part that V shares.
+PARTS = {"q_nope": ("q", True), "q_pe": ("q", False), "ckv": ("k", True), "kpe": ("k", False)}
+MEANINGS.update(FACTORS, PARTS, ("indices", "topk_length"))
 OPERANDS = ("q", "k", "v", "qkv", "kv")
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 

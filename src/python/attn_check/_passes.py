@@ -91,9 +91,10 @@ class Passes:
     def _remark(self, call: _abi.Call, text: str) -> None:
         call.host.contents.remark(call.host.contents.self, text.encode(errors="replace"))
 
-    def _invoke(self, call: _abi.Call, arguments: Arrays) -> tuple[object, Pullback | None]:
+    def _invoke(self, call: _abi.Call, passing: Passing) -> tuple[Arrays, object, Pullback | None]:
         """Gives up a guess that has never worked, if the call works without it."""
-        target, passing = self._binding.target, self._passing(call)
+        target = self._binding.target
+        arguments = self._framework.arguments(call, passing.views, _learned(call, passing))
         if is_torch_module(target.function):
             target.function.train(call.dropout > 0)  # type: ignore[attr-defined]
         self._saw_inference |= call.grad_mode == _abi.INFERENCE
@@ -119,18 +120,18 @@ class Passes:
             result = self._framework.run(call, work, arguments, _learned(call, passing))
         except Exception as error:
             doubted = passing.guessed & ~self._proven
-            if form := doubted & (Guess.NONE_FOR_A_SIDE | Guess.SHARED_BIAS):
+            if form := doubted & ~Guess.LSE_FLAG:
                 doubted = form
             elif not doubted or self.classify(error, call)[0] != _abi.REFUSED:
                 raise
             self._guesses &= ~doubted
             try:
-                return self._invoke(call, arguments)
+                return self._invoke(call, self._passing(call))
             except Exception:
                 self._guesses |= doubted
             raise
         self._proven |= passing.guessed & ~Guess.SHARED_BIAS
-        return result
+        return arguments, *result
 
     def forward(self, call: _abi.Call) -> int:
         self._graphs.pop(bool(call.nested), None)
@@ -139,8 +140,7 @@ class Passes:
             self._remark(call, "parameters that keep their defaults: " + ", ".join(binding.unbound))
         if obstacle := passing.obstacle():
             raise Outcome(_abi.REFUSED, obstacle)
-        arguments = framework.arguments(call, passing.views, _learned(call, passing))
-        result, pull_back = self._invoke(call, arguments)
+        arguments, result, pull_back = self._invoke(call, passing)
         items, axes, size, reused = items_of(result), passing.axes.out, _size_of_out(call), False
         if binding.fills_out:
             out = arguments["out"]

@@ -7,7 +7,7 @@ from . import _abi
 from ._axes import packed_axis, step_to
 from ._binding import Argument, Binding
 from ._framework import View
-from ._parameters import FACTORS, OPERANDS
+from ._parameters import FACTORS, OPERANDS, PARTS
 from ._tables import FUNCTIONS, INPUTS
 
 Value = tuple[str, bool]  # Its source, and whether it leaves its option off.
@@ -16,6 +16,7 @@ _FLEX = "__import__('torch.nn.attention.flex_attention', fromlist=['_'])"
 # For a function that must be given one.
 _NO_CHANGE = {"mask_mod": "lambda b, h, q, k: q >= 0", "score_mod": "lambda score, b, h, q, k: score"}
 _WORKSPACE_BYTES = 128 << 20
+_LANES = 128  # Index lists hold a multiple of it, unless --top-k says otherwise.
 _LENGTHS = "seqused_k[0, 0, 0]"
 
 
@@ -25,6 +26,7 @@ class Guess(enum.Flag):
     LSE_FLAG = enum.auto()  # Its flag for the LSE can be set.
     NONE_FOR_A_SIDE = enum.auto()  # Where the whole window defaults to None, so does one open side.
     SHARED_BIAS = enum.auto()  # A bias that is shared and learned may have a batch or head axis of size 1.
+    FLAT_LISTS = enum.auto()  # Index lists have no axis for the KV head.
 
 
 class Passing:
@@ -98,6 +100,12 @@ class Passing:
             return self._array(
                 meaning, f"xp.stack([{', '.join(map(self._stepped, meaning))}], {axis})", *meaning
             )
+        if meaning in PARTS:
+            name, is_shared = PARTS[meaning]
+            columns = f":{call.v_dim}" if is_shared else f"{call.v_dim}:"
+            return self._array(meaning, f"xp.concatenate([{self._stepped(name)}[..., {columns}]])", name)
+        if meaning in ("indices", "topk_length"):
+            return self._index_list(meaning)
         if meaning == "array":
             return self._array(argument.name, self._binding.declared.arrays[argument.name].format(call=call))
         if meaning == "workspace":
@@ -170,6 +178,19 @@ class Passing:
             source = f"(({_LENGTHS} - 1) % {size} + 1) * ({_LENGTHS} > 0)"
         return self._array(meaning, source, "seqused_k")
 
+    def _index_list(self, meaning: str) -> Value:
+        call, binding = self._call, self._binding
+        stated = [int(x.partition("=")[2]) for x in binding.requires if x.startswith("top-k=")]
+        width = stated[-1] if stated else (call.kv_len // _LANES + 1) * _LANES
+        if meaning == "topk_length":
+            source = f"{_LENGTHS} + ({width} - {_LENGTHS}) * (xp.ones_like({_LENGTHS}).cumsum(0) % 3 != 1)"
+            return self._array(meaning, source, "seqused_k")
+        ones, page = f"filled(({call.batch}, {width}), 1, 'int32')", call.k.contents.size[2]
+        has_counts = "topk_length" in binding.meanings
+        source = f"index_lists(xp, {ones}, block_table[:, 0, 0], {_LENGTHS}, {page}, {has_counts})"
+        source += "" if self._tries(Guess.FLAT_LISTS) else "[:, None]"
+        return self._array(meaning, source, "block_table", "seqused_k")
+
     def _all_keys(self) -> Value:
         if self._call.cu_seqlens_k:
             return self._array(
@@ -225,6 +246,7 @@ class Passing:
             "head_dim": (call.head_dim, None),
             "page_size": (call.k.contents.size[2], None),
             "unit_factor": (1.0, None),
+            "latent": (call.v_dim, None) if argument.default else (call.latent, 0),
         }.get(meaning) or (getattr(call, meaning), 0)
         # None may stand for "decide for me", so causality is always stated.
         return repr(value), value == off and not (meaning == "causal" and argument.default is None)

@@ -7,12 +7,13 @@ from . import _abi
 from ._axes import step_from
 from ._binding import Binding
 from ._framework import Framework
+from ._index_lists import index_lists
 from ._parameters import is_torch_module
 from ._passing import Passing
 from ._tables import FUNCTIONS, INPUTS
 
 _HELPERS = {
-    "xp.": "xp = torch",
+    "xp": "xp = torch",
     "filled(": "filled = lambda size, x, dtype: q.new_full(size, x, dtype=getattr(torch, dtype))",
 }
 
@@ -29,7 +30,7 @@ def _call_lines(passing: Passing, call: _abi.Call, bridge: str) -> list[str]:
     lines = [line for use, line in _HELPERS.items() if any(use in view.source for view in views.values())]
     lines += [f"def call({', '.join(views)}):", f"    return {passing.expression}", ""]
     sources = ", ".join(
-        f"same_object({view.source}, {', '.join(view.fields)})"
+        f"same_object({name!r}, {view.source}, {', '.join(view.fields)})"
         if call.series and view.fields and name != view.source
         else view.source
         for name, view in views.items()
@@ -47,13 +48,12 @@ def source_of(
 ) -> str:
     """The last two say where an earlier call had its results, if that is known."""
     setup, lines = list(binding.target.setup), []
-    if framework.bridge:
+    helpers = (framework.bridge, index_lists if "indices" in passing.views else None)
+    if sources := [inspect.getsource(helper).rstrip() for helper in helpers if helper]:
         setup += [
             "from collections.abc import Callable",
-            "from typing import Any",
-            "",
-            "",
-            inspect.getsource(framework.bridge).rstrip(),
+            "from typing import Any\n\n",
+            "\n\n\n".join(sources),
         ]
     if is_torch_module(binding.target.function):
         lines.append(f"function.train({call.dropout > 0})")

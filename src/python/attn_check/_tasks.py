@@ -28,7 +28,9 @@ def describe(task: str, workloads: str) -> str:
     # A benchmark's tensors are fresh allocations.
     sizes = description["readings"][0]["sizes"]
     rows_align = (sizes["head_dim"] | sizes["v_dim"]) % 8 == 0 and not sizes["dtype"].startswith("float8")
-    description["requirements"] = ["contiguous", "no-spare-rows", *["align=16"] * rows_align]
+    description.setdefault("requirements", []).extend(
+        ["contiguous", "no-spare-rows", *["align=16"] * rows_align]
+    )
     return json.dumps(description)
 
 

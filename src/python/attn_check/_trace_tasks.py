@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ._library import Inconclusive, InputError
-from ._parameters import meaning_of, parameters_of
+from ._parameters import PARTS, meaning_of, parameters_of
 from ._target import imported
 from ._trace_solutions import built, read_fields, reading
 
@@ -32,12 +32,15 @@ class Definition:
             for axis in set(map(str, shape)) - axes.keys():
                 raise InputError(f"{path}: {name} has the axis '{axis}', which is not among the axes")
         self.names = self._names_by_meaning()
+        self.is_latent = "ckv" in self.names
+        self.is_paged = not self.names.keys().isdisjoint(("kv_indices", "indices"))
+        self.operands = ("q_nope", "ckv", "ckv") if self.is_latent else ("q", "k", "v")
 
     def _names_by_meaning(self) -> dict[str, str]:
         names = {meaning_of(name) or name: name for name in self.inputs}
         if "kv_indices" not in names:  # Without pages, the offsets count keys.
             names = {"cu_seqlens_k" if x == "kv_indptr" else x: name for x, name in names.items()}
-        if not names.keys() >= set("qkv") or names.keys() - {*"qkv", "scale", *_TABLES}:
+        if names.keys() - {"scale", "indices", *_TABLES} not in ({*"qkv"}, {*PARTS}):
             raise Inconclusive(
                 f"{self.path} is not attention as we model it: its inputs are {', '.join(self.inputs)}"
             )
@@ -52,10 +55,10 @@ class Definition:
         return [(sizes | self.constants)[axis] for axis in axes]
 
     def axes(self) -> str:
-        ranks = [len(self.inputs[self.names[x]][0]) for x in "qkv"]
-        is_paged, is_packed = "kv_indices" in self.names, "cu_seqlens_q" in self.names
-        if is_paged and ranks == [3, 4, 4]:
-            return "shd,bshd" if is_packed else "bhd,bshd"
+        ranks = [len(self.inputs[self.names[x]][0]) for x in self.operands]
+        is_paged, is_packed = self.is_paged, "cu_seqlens_q" in self.names
+        if is_paged and ranks == ([3, 3, 3] if self.is_latent else [3, 4, 4]):
+            return ("shd," if is_packed else "bhd,") + ("bsd" if self.is_latent else "bshd")
         if not is_paged and ranks == [3, 3, 3] and is_packed and "cu_seqlens_k" in self.names:
             return "shd"
         raise Inconclusive(
@@ -63,14 +66,23 @@ class Definition:
         )
 
     def sizes(self) -> dict[str, Any]:
-        q, k, v = (self.inputs[self.names[x]] for x in "qkv")
-        wanted = {"heads": q[0][-2], "kv_heads": k[0][-2], "head_dim": q[0][-1], "v_dim": v[0][-1]}
-        wanted |= {"page_size": k[0][1]} if "kv_indices" in self.names else {}
-        for axis in set(wanted.values()) - self.constants.keys():
-            raise Inconclusive(f"{self.path}: its axis {axis} varies, where attention tasks have a constant")
+        q, k, v = (self.inputs[self.names[x]] for x in self.operands)
         if len({q[1], k[1], v[1]}) > 1:
             raise Inconclusive(f"{self.path}: Q, K and V in {q[1]}, {k[1]} and {v[1]} are not modelled")
-        return {"dtype": q[1]} | {size: self.constants[axis] for size, axis in wanted.items()}
+        first, cache, values = self.operands
+        sizes = {"dtype": q[1], "heads": self.constant(first, -2), "v_dim": self.constant(values, -1)}
+        sizes |= {"page_size": self.constant(cache, 1)} if self.is_paged else {}
+        if self.is_latent:
+            columns = self.constant(first, -1) + self.constant("q_pe", -1)
+            return sizes | {"kv_heads": 1, "head_dim": columns, "latent": sizes["v_dim"]}
+        return sizes | {"kv_heads": self.constant(cache, -2), "head_dim": self.constant(first, -1)}
+
+    def constant(self, meaning: str, place: int) -> int:
+        with reading(self.path):
+            axis = self.inputs[self.names[meaning]][0][place]
+        if axis not in self.constants:
+            raise Inconclusive(f"{self.path}: its axis {axis} varies, where attention tasks have a constant")
+        return self.constants[axis]
 
 
 def _stored(entry: dict[str, Any], workloads: Path) -> list[int]:
@@ -96,10 +108,23 @@ def _require_room(entries: int, path: Path) -> None:
         raise InputError(f"{path}: its tables pass the limit of {_MOST_TABLE_ENTRIES} entries")
 
 
+def _listed_keys(
+    entry: dict[str, Any], shapes: dict[str, list[int]], size: int, path: Path
+) -> dict[str, Any]:
+    """Each token gets as many keys as its stored list names, in pages of our own choice."""
+    tokens, width, pages = shapes["indices"][0], shapes["indices"][-1], shapes["k"][0]
+    _require_room(tokens * width, path)
+    lanes = _stored(entry, path) if entry.get("type") == "safetensors" else [0] * (tokens * width)
+    used = [sum(x >= 0 for x in lanes[i * width : (i + 1) * width]) for i in range(tokens)]
+    table = [i % pages for i in range(tokens * -(-width // size))]
+    return {"batch": tokens, "seqused_k": used, "kv_len": max(used), "block_table": table, "pages": pages}
+
+
 def _problem_of(definition: Definition, workload: dict[str, Any], path: Path) -> dict[str, Any]:
     """A table that the workload leaves to chance shares its total evenly."""
     names, problem = definition.names, definition.sizes()
     shapes = {x: definition.shape_of(x, workload["axes"]) for x in names}
+    shapes["q"], shapes["k"] = (shapes[x] for x in definition.operands[:2])
     entries = {x: workload["inputs"].get(name, {"type": "random"}) for x, name in names.items()}
     tables = {
         x: _stored(entries[x], path) for x in _TABLES if entries.get(x, {}).get("type") == "safetensors"
@@ -112,6 +137,8 @@ def _problem_of(definition: Definition, workload: dict[str, Any], path: Path) ->
 
     if entries.get("scale", {}).get("type") == "scalar":
         problem["scale"] = float(entries["scale"]["value"])
+    if "indices" in names:
+        return problem | _listed_keys(entries["indices"], shapes, problem["page_size"], path)
     if "cu_seqlens_q" in names:
         starts = offsets("cu_seqlens_q", shapes["q"][0])
         problem |= {"cu_seqlens_q": starts, "q_tokens": shapes["q"][0], "q_len": max(_lengths(starts))}
@@ -153,7 +180,8 @@ def describe(task: str, workloads: str) -> dict[str, Any]:
     definition = Definition(task)
     only: dict[str, Any] = {"axes": definition.axes(), "sizes": definition.sizes()}
     only["workloads"] = _workloads_of(definition, Path(workloads)) if workloads else []
-    return {"reference": task, "readings": [only]}
+    lanes = [f"top-k={definition.constant('indices', -1)}"] if "indices" in definition.names else []
+    return {"reference": task, "readings": [only], "requirements": lanes}
 
 
 def _with_outputs(definition: Definition, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -163,7 +191,7 @@ def _with_outputs(definition: Definition, function: Callable[..., Any]) -> Calla
         sizes = dict(definition.constants)
         for value, (axes, _) in zip(inputs, definition.inputs.values(), strict=True):
             sizes |= dict(zip(axes, getattr(value, "shape", ()), strict=False))
-        q = inputs[list(definition.names).index("q")]
+        q = inputs[list(definition.names).index(definition.operands[0])]
         outputs = tuple(
             q.new_empty([sizes[axis] for axis in axes], dtype=getattr(torch, dtype))
             for axes, dtype in definition.outputs.values()

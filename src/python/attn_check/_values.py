@@ -28,6 +28,9 @@ class Options(TypedDict, total=False):
     align: Literal["top-left", "bottom-right"] | None
     diagonal: int | None
     chunk: int | None
+    latent: int | None
+    kv_dtype: str | None
+    computes: str | None
     scale: float | None
     window: tuple[int, int] | None
     softcap: float | None

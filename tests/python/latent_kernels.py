@@ -1,0 +1,73 @@
+"""Decoding kernels with serving engines' signatures. Each has the fault that $FAULTS names."""
+
+import math
+import os
+
+import torch
+
+
+def has(fault):
+    return os.environ.get("FAULTS") == fault
+
+
+def attend(q, keys, values, scale, seen=None):
+    """Q is (heads, columns), and the others have a row for each key."""
+    scores = q.double() @ keys.double().T * scale
+    if seen is not None:
+        scores, values = scores.masked_fill(~seen, -math.inf), values.masked_fill(~seen[:, None], 0)
+    weights = scores.softmax(1).masked_fill(scores == -math.inf, 0)
+    return (weights @ values.double()).to(q.dtype)
+
+
+def joint(q, kv_cache, block_table, cache_seqlens, head_dim_v, softmax_scale):
+    assert q.shape[1] == 1 and kv_cache.shape[2] == 1
+    out = q.new_empty(*q.shape[:3], head_dim_v)
+    for i, length in enumerate(cache_seqlens.tolist()):
+        keys = kv_cache[block_table[i, : -(-length // kv_cache.shape[1])].long()].flatten(0, 2)[:length]
+        values = keys[:, -head_dim_v:] if has("columns") else keys[:, :head_dim_v]
+        out[i, 0] = attend(q[i, 0], keys, values, softmax_scale)
+    return out
+
+
+def split(q_nope, q_pe, ckv_cache, kpe_cache, kv_indptr, kv_indices, sm_scale):
+    out = torch.empty_like(q_nope)
+    q = torch.cat([q_nope, q_pe * (not has("rotary"))], 2)
+    for i in range(len(q)):
+        slots = kv_indices[kv_indptr[i] : kv_indptr[i + 1]].long()
+        values = ckv_cache[slots, 0]
+        out[i] = attend(q[i], torch.cat([values, kpe_cache[slots, 0]], 1), values, sm_scale)
+    return out
+
+
+def listed(q, kv, indices, sm_scale, d_v=512, topk_length=None):
+    assert indices.shape[1] == 1 and indices.dim() == 3
+    out = q.new_empty(*q.shape[:2], d_v)
+    for i, lanes in enumerate(indices[:, 0].long()):
+        seen = (lanes >= 0) & (has("count") or torch.arange(len(lanes)) < topk_length[i])
+        seen = seen.cumprod(0).bool() if has("first gap") else seen
+        keys = kv.flatten(0, -2)[lanes] if kv.numel() else q.new_zeros(len(lanes), q.shape[2])
+        out[i] = attend(q[i], keys.masked_fill(~seen[:, None], 0), keys[:, :d_v], sm_scale, seen)
+    return out
+
+
+def cached(q, k, v, scale, k_scale=1.0, v_scale=1.0):
+    assert q.shape[1] == k.shape[1]
+    k_scale = k_scale**2 if has("twice") else k_scale
+    weights = (q.float() @ (k.float() * k_scale).to(q.dtype).float().mT * scale).softmax(3)
+    if has("weights") and k.itemsize == 1:
+        top = weights.amax(3, keepdim=True)
+        weights = (weights / top).to(k.dtype).float() * top
+    return (weights @ (v.float() * v_scale).to(q.dtype).float()).to(q.dtype)
+
+
+def in_int8(x):
+    step = x.abs().amax((2, 3), keepdim=True).clamp(min=1e-30) / 127
+    return (x / step).round() * step
+
+
+def rounded(q, k, v, scale):
+    assert q.shape[1] == k.shape[1] and q.numel() and k.numel()
+    scores = in_int8(q.float()) @ in_int8(k.float()).mT * scale
+    if has("tile") and k.shape[2] > 128:
+        scores[..., 64:128] = -math.inf
+    return (scores.softmax(3) @ v.float()).to(q.dtype).detach()
