@@ -17,9 +17,7 @@ struct Sizes {
   double count = 0;
 
   /// Whether a few columns may carry a row's products. Normal values stay below six standard deviations.
-  bool has_peaks(double columns) const {
-    return largest * largest * count > std::min(36.0, 0.64 * columns) * squares;
-  }
+  bool has_peaks() const { return largest * largest * count > 36 * squares || largest > 0.85 * largest_norm; }
 };
 
 Sizes sizes_of(Device& device, const Problem& problem, const TensorView& tensor, Role role) {
@@ -77,8 +75,7 @@ void allow_for_peaks(Device& device, const Problem& problem, const Tensors& inpu
   const Sizes k = sizes(Role::k);
   if (qk.step > 0) return allow_for_integer_scores(qk.step, std::abs(problem.softmax_scale()), q, k, model);
   // The errors of many columns partly cancel. Where one column carries a score, or all are cut, they do not.
-  const auto columns = static_cast<double>(problem.head_dim);
-  if (qk.is_cut || q.has_peaks(columns) || k.has_peaks(columns)) model.score += qk.roundoff;
+  if (qk.is_cut || q.has_peaks() || k.has_peaks()) model.score += qk.roundoff;
 }
 
 }  // namespace attn::reference

@@ -24,7 +24,9 @@ class Hosted:
         linecache.clearcache()
         request = {"kernel": "mine.py:f", "layout": layout, "call": call, "args": list(args)}
         request |= {"axes": axes, "names": names or {}, "shares_names": False}
-        binding = bind_kernel(request | {"task": "", "scaled": False, "requirements": []}, "cpu")
+        binding = bind_kernel(
+            request | {"task": "", "scaled": False, "latent": False, "requirements": []}, "cpu"
+        )
         self.seen = binding.target.module.seen
         self.kernel = PythonKernel(binding, Hosting("cpu"), lambda: None, False)
         self.info = _abi.Info()

@@ -72,6 +72,7 @@ SIGNATURES = {
         def f(q, k_buffer, v_buffer, o, kv_indptr, kv_indices, sm_scale, k_scale, v_scale):
             for i, slots in enumerate(kv_indices.split(kv_indptr.diff().tolist()) if len(q) else ()):
                 o[i] = one(q[i, :, None], t(k_buffer[slots]), t(v_buffer[slots]), sm_scale * k_scale)[:, 0]
+                o[i] *= v_scale
         """,
         "bhd",
     ),

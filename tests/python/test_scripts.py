@@ -126,7 +126,7 @@ def test_a_script_makes_the_failing_values(device, probe, condition):
     s = q.double() @ k.double().mT / 4 + (0 if bias is None else bias)
     return (s.softmax(3).nan_to_num() @ v.double()).to(q.dtype) + (1 if {condition} else 0)"""
     Path("mine.py").write_text(SOUND + source)
-    flags = dict(shape=(2, 2, 33, 16), dtype="bf16", backward=False, probe=probe, fail_fast=True)
+    flags = dict(shape=(2, 4, 65, 16), dtype="bf16", backward=False, probe=probe, fail_fast=True)
     finding = attn_check.audit("mine.py:f", cases=4, device=device, **flags).findings[0]
     names = {}
     exec(Path(finding.script).read_text().removesuffix("main(case())\n"), names)

@@ -89,7 +89,12 @@ def _operands_in(meanings: Iterable[str | None]) -> set[str]:
     return {letter for x in wholes if x in OPERANDS for letter in x}
 
 
-def _from_words(words: list[str], constants: dict[str, str]) -> list[Argument]:
+def _wanted_operands(meanings: set[str | None], declared: Declaration) -> str:
+    is_latent = declared.latent or not meanings.isdisjoint(("latent", "ckv"))
+    return "qk" if is_latent and "v" not in meanings else "qkv"
+
+
+def _from_words(words: list[str], constants: dict[str, str], declared: Declaration) -> list[Argument]:
     arguments = []
     for word in words:
         if word in constants:
@@ -100,8 +105,8 @@ def _from_words(words: list[str], constants: dict[str, str]) -> list[Argument]:
             arguments.append(Argument(word, constant=literal))
         else:
             raise InputError(f"--call: '{word}' is no tensor, option or literal; pass --arg {word}=VALUE")
-    meanings = [x.meaning for x in arguments]
-    if _operands_in(meanings) not in ({*"qkv"}, {*"qk"}):
+    meanings = {x.meaning for x in arguments}
+    if _operands_in(meanings) != set(_wanted_operands(meanings, declared)):
         raise InputError(f"--call must name q, k and v, apart or packed, but is '{','.join(words)}'")
     return arguments
 
@@ -118,12 +123,8 @@ def _meanings(target: Target, parameters: list[Parameter], declared: Declaration
     """Q, K and V go by their names where all have one, and else by position. A meaning is given once."""
     stated = declared.names
     meanings = {p.name: stated[p.name] or None if p.name in stated else _meaning_for(p) for p in parameters}
-    found = set(meanings.values())
-    if "v" not in found and (declared.latent or not found.isdisjoint(("latent", "ckv"))):
+    if (wanted := _wanted_operands(set(meanings.values()), declared)) == "qk":
         meanings = {name: "k" if meaning == "kv" else meaning for name, meaning in meanings.items()}
-        wanted = "qk"
-    else:
-        wanted = "qkv"
     if _operands_in(meanings.values()) != set(wanted):
         names = [name for name, meaning in meanings.items() if meaning != "module"]
         operands = leading_tensors(names)[: len(wanted)]
@@ -198,7 +199,9 @@ class Binding:
         self.defaults = {parameter.name: parameter.default for parameter in parameters}
         self.lacks_signature = not words and not parameters
         if words or self.lacks_signature:
-            self.arguments = _from_words([word.strip() for word in (words or "q,k,v").split(",")], constants)
+            self.arguments = _from_words(
+                [word.strip() for word in (words or "q,k,v").split(",")], constants, declared
+            )
         else:
             self.arguments = _from_signature(target, parameters, constants, declared)
         self.arguments += [Argument(name, constant=text, keyword=True) for name, text in constants.items()]
