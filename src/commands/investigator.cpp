@@ -218,6 +218,7 @@ void Investigator::publish() {
                       goal_of(entry->failure), entry->failure.trial};
   }
   std::vector<Script*> all;
+  all.reserve(scripts.size());
   for (auto& [entry, script] : scripts) all.push_back(&script);
   try_scripts(session_, crew_, all);
 

@@ -136,11 +136,15 @@ constexpr Rule kRules[] = {
       return known.symptom.cause == Cause::inverted_mask && found.is_of_values() &&
              found.failure.trial.problem().bias == DType::boolean;
     },
-    // A fault comes near to fitting a shortcut in the mildest cases that it strikes.
+    // A fault comes near to fitting a shortcut in the mildest cases that it strikes. Beside an 8-bit cache,
+    // only
+    // the error's size speaks for products in 8 bits.
     [](const Side& found, const Side& known) {
       const bool strikes = known.is_finite() && known.finding.is_error() &&
                            known.symptom.pass <= found.symptom.pass &&
                            std::ranges::includes(found.needs, known.needs);
+      if (found.symptom.cause == Cause::inputs_in_8_bits)
+        return strikes && found.failure.trial.problem().is_quantised();
       return found.symptom.code == Code::low_precision &&
              (known.symptom.cause == Cause::wrong_scale ||
               (strikes && found.symptom.cause == Cause::sums_in_16_bits));

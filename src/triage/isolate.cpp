@@ -16,7 +16,10 @@ class Isolator {
   void run() {
     if (has(Trait::large_tensor)) study_large();
     if (failure_.settled) return;
-    if (lab_.simplifies()) drop_all_options();
+    if (lab_.simplifies()) {
+      look_behind_freed_pages();
+      drop_all_options();
+    }
     const bool poison_matters = needs_poison();
     // Large sizes go first, since each later trial costs less without them.
     for (const TraitRule& rule : trait_rules()) {
@@ -169,6 +172,14 @@ class Isolator {
     }
     failure_.needs = {Trait::large_tensor};
     failure_.settled = true;
+  }
+
+  /// A window that is misplaced meets the poison of the pages that it should have left. Zeros there show
+  /// where it lies.
+  void look_behind_freed_pages() {
+    if (failure_.trial.problem().window_left >= 0 && has(Trait::poisoned_slots) &&
+        failure_.symptom().has_nan())
+      lab_.attempt(failure_, without(failure_.trial, Trait::poisoned_slots, plain_), Likeness::loose);
   }
 
   /// Each fatal run costs a worker, and most faults of a call have nothing to do with the problem's options.

@@ -136,3 +136,14 @@ def test_audit_names_the_defect_and_its_case_file_replays_it(report_of, kernel):
 def test_one_defect_is_one_finding(report_of, defect):
     flags = ["--device", "cpu", "--cases", 90, "--skip", "limits,sizes"]
     assert len(report_of("audit", "--kernel", f"cpu+{defect}", *flags)["findings"]) == 1
+
+
+def test_a_misplaced_window_is_named_though_it_meets_freed_pages(report_of):
+    report = report_of("audit", "--kernel", "cpu+top-left", "--probe", "pages", "--cases", 12)
+    assert report["codes"] == ["wrong-mask"]
+
+
+def test_a_lost_key_is_not_taken_for_8_bit_products_too(report_of):
+    flags = ["--kv-dtype", "e5m2", "--probe", "reference,pages", "--cases", 16]
+    (finding,) = report_of("audit", "--kernel", "cpu+lose-one-key", *flags)["findings"]
+    assert "without key" in finding["cause"]
