@@ -26,6 +26,12 @@ bool shares_culprits(const Side& found, const Side& known) {
                              [&](Role role) { return std::ranges::count(known.failure.culprits, role) > 0; });
 }
 
+/// Whether a known error of finite values would show in the other's case too.
+bool strikes(const Side& known, const Side& found) {
+  return known.is_finite() && known.finding.is_error() && known.symptom.pass <= found.symptom.pass &&
+         std::ranges::includes(found.needs, known.needs);
+}
+
 using Rule = bool (*)(const Side& found, const Side& known);
 
 constexpr Rule kRules[] = {
@@ -136,18 +142,16 @@ constexpr Rule kRules[] = {
       return known.symptom.cause == Cause::inverted_mask && found.is_of_values() &&
              found.failure.trial.problem().bias == DType::boolean;
     },
-    // A fault comes near to fitting a shortcut in the mildest cases that it strikes. Beside an 8-bit cache,
-    // only
-    // the error's size speaks for products in 8 bits.
+    // A fault comes near to fitting a shortcut in the mildest cases that it strikes.
     [](const Side& found, const Side& known) {
-      const bool strikes = known.is_finite() && known.finding.is_error() &&
-                           known.symptom.pass <= found.symptom.pass &&
-                           std::ranges::includes(found.needs, known.needs);
-      if (found.symptom.cause == Cause::inputs_in_8_bits)
-        return strikes && found.failure.trial.problem().is_quantised();
       return found.symptom.code == Code::low_precision &&
              (known.symptom.cause == Cause::wrong_scale ||
-              (strikes && found.symptom.cause == Cause::sums_in_16_bits));
+              (strikes(known, found) && found.symptom.cause == Cause::sums_in_16_bits));
+    },
+    // Beside an 8-bit cache, only the error's size speaks for products in 8 bits.
+    [](const Side& found, const Side& known) {
+      return found.symptom.cause == Cause::inputs_in_8_bits && found.failure.trial.problem().is_quantised() &&
+             strikes(known, found);
     },
 };
 

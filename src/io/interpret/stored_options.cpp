@@ -23,7 +23,8 @@ void refuse_unmodelled(const Fields& fields) {
 
 Given given_in(const Field& field, const Option& option) {
   const auto* text = std::get_if<std::string>(&field.value);
-  const bool takes_text = option.form() == Option::Form::choice || option.form() >= Option::Form::function;
+  const bool takes_text = option.form() == Option::Form::choice || option.form() == Option::Form::function ||
+                          option.form() == Option::Form::text;
   return text != nullptr && takes_text ? Given{.text = *text} : Given{field.numbers()};
 }
 

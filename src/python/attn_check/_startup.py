@@ -51,7 +51,8 @@ def attach(torch: ModuleType) -> None:
         print(f"attn-check: this process is not watched: {error}", file=sys.stderr)
         return
     with harmless("following PyTorch"):
-        _follow_torch()()
+        count_steps_anew = _follow_torch()
+        count_steps_anew()
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             note("rank", str(torch.distributed.get_rank()))
 
