@@ -12,16 +12,17 @@ include(cmake/Libraries.cmake)
 include(cmake/Targets.cmake)
 
 # The layers, lowest first. Each may include only those before it.
-foreach(layer src/core src/plugin src/attention src/trial src/device src/io src/reference src/screen
-              src/diagnose src/stage src/repro src/judge src/runner src/sanitizer probes src/explore src/report src/triage
+foreach(layer src/core src/plugin src/attention src/trial src/device src/io src/delays src/reference
+              src/screen src/diagnose src/stage src/repro src/judge src/runner src/sanitizer probes src/explore src/report src/triage
               src/commands src/capture cli kernels src/torch src/python)
   add_subdirectory(${layer})
 endforeach()
 
 if(ATTN_HAS_CUDA AND ATTN_CHECK_SMALL)
   # The shipped kernels keep their line tables, so that `sanitize` names the line of a planted defect.
-  target_compile_options(kernel_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-lineinfo>)
-  target_compile_options(kernel_hopper PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-lineinfo>)
+  foreach(kernel cuda hopper ring)
+    target_compile_options(kernel_${kernel} PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-lineinfo>)
+  endforeach()
 endif()
 
 include(cmake/Install.cmake)

@@ -1,10 +1,14 @@
 """Timing and printing shared by the benchmarks, each of which runs our code beside its PyTorch peer."""
 
+import json
 import os
 import statistics
+import subprocess
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -22,6 +26,19 @@ def print_header(title: str) -> None:
     card = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
     print(f"# {title} ({card}, {len(os.sched_getaffinity(0))} cores, PyTorch {torch.__version__})")
     print("what | ours | peer | ratio | target | result", flush=True)
+
+
+def report_of(*words: str) -> tuple[Any, float]:
+    """With the seconds that the command took."""
+    with tempfile.TemporaryDirectory() as folder:
+        start = time.perf_counter()
+        done = subprocess.run(
+            [BUILD.resolve() / "bin/attn-check", *words, "--json", "-"],
+            cwd=folder,
+            capture_output=True,
+            check=False,
+        )
+        return json.loads(done.stdout), time.perf_counter() - start
 
 
 def median_seconds(work: Callable[[], object], repeats: int = 5, warm_ups: int = 1) -> float:

@@ -1,4 +1,4 @@
-"""The shipped GPU kernels beside PyTorch flash, and how often their planted races strike undisturbed."""
+"""The shipped GPU kernels beside PyTorch flash."""
 
 import ctypes
 
@@ -8,7 +8,6 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import torch
 
 SHAPE = (16, 8, 8192, 128)
-SMALL_SHAPE = (1, 2, 256, 64)
 FORWARD, BACKWARD = 0, 1
 
 
@@ -43,26 +42,6 @@ class Call:
         ):
             raise RuntimeError(f"{kernel}: {message.value.decode()}")
 
-    def count_changes(self, kernel: str, runs: int) -> int:
-        """How many runs differ in any bit from the run before."""
-        changes = torch.zeros((), dtype=torch.int64, device="cuda")
-        self.run(kernel)
-        for _ in range(runs):
-            before = self.out.clone()
-            self.run(kernel)
-            changes += (self.out.view(torch.int64) != before.view(torch.int64)).any()
-        return int(changes)
-
-    def count_wrong(self, kernel: str, runs: int) -> int:
-        """How many runs differ in any bit from the healthy kernel's result."""
-        wrong = torch.zeros((), dtype=torch.int64, device="cuda")
-        self.run(kernel.partition("+")[0])
-        right = self.out.view(torch.int64).clone()
-        for _ in range(runs):
-            self.run(kernel)
-            wrong += (self.out.view(torch.int64) != right).any()
-        return int(wrong)
-
 
 def compare_speed(call: Call, on_hopper: bool) -> None:
     inputs = [tensor.detach().requires_grad_() for tensor in (call.q, call.k, call.v)]
@@ -87,17 +66,6 @@ def compare_speed(call: Call, on_hopper: bool) -> None:
     torch.testing.assert_close(call.gradients, list(flash_backward()), atol=0.05, rtol=0.05)
 
 
-def count_races(call: Call, on_hopper: bool) -> None:
-    if on_hopper:
-        wrong = call.count_wrong("hopper", 1000)
-        print_row("hopper reruns that differ", f"{wrong} of 1000", "", "", "0", wrong == 0)
-    for kernel in ["cuda+missing-barrier"] + on_hopper * ["hopper+missing-wait", "hopper+early-release"]:
-        changes = call.count_changes(kernel, 20)
-        print_row(f"{kernel} runs unlike the one before", f"{changes} of 20", "", "", "most", changes > 10)
-    wrong = Call(SMALL_SHAPE).count_wrong("cuda+rare-race", 10_000)
-    print_row("cuda+rare-race wrong runs", f"{wrong} of 10000", "", "", "under 1%", 0 < wrong < 100)
-
-
 def main() -> None:
     print_header(f"Shipped kernels, bf16, causal, {SHAPE}")
     if has_gpu("shipped kernels"):
@@ -105,7 +73,6 @@ def main() -> None:
         call = Call(SHAPE)
         on_hopper = torch.cuda.get_device_capability() == (9, 0)
         compare_speed(call, on_hopper)
-        count_races(call, on_hopper)
 
 
 if __name__ == "__main__":

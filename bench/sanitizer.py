@@ -24,7 +24,7 @@ CASES = 12
 
 def gpu_kernels() -> list[str]:
     listing = subprocess.check_output([PROGRAM, "kernels"], text=True)
-    names = [line.split()[0] for line in listing.splitlines() if line.startswith(("cuda", "hopper"))]
+    names = [line.split()[0] for line in listing.splitlines() if line.startswith(("cuda", "hopper", "ring"))]
     return [name for name in names if name != "cuda+deadlock"]  # It hangs under the tools as well.
 
 

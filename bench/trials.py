@@ -1,23 +1,10 @@
 """What the instrumentation costs on a GPU: guards beside memcheck, reruns, and small trials."""
 
-import json
 import subprocess
-import tempfile
-import time
-from typing import Any
 
-from harness import BUILD, has_gpu, print_header, print_row
+from harness import BUILD, has_gpu, print_header, print_row, report_of
 
-PROGRAM = BUILD / "bin/attn-check"
 LARGE = ["--shape", "16,8,8192,128", "--causal"]
-
-
-def report_of(*words: str) -> tuple[Any, float]:
-    """With the seconds that the command took."""
-    with tempfile.TemporaryDirectory() as folder:
-        start = time.perf_counter()
-        done = subprocess.run([PROGRAM, *words, "--json", "-"], cwd=folder, capture_output=True, check=False)
-        return json.loads(done.stdout), time.perf_counter() - start
 
 
 def launch_times(*wrapper: str, runs: int) -> list[float]:
@@ -44,7 +31,16 @@ def time_guards() -> None:
 
 def time_reruns() -> None:
     report, _ = report_of(
-        "sweep", "--kernel", "hopper", *LARGE, "--seeds", "1", "--repeats", "100", "--no-disturb"
+        "sweep",
+        "--kernel",
+        "hopper",
+        *LARGE,
+        "--seeds",
+        "1",
+        "--repeats",
+        "100",
+        "--no-disturb",
+        "--no-delays",
     )
     (line,) = (note["text"] for note in report["results"] if note["label"] == "time")
     rerun, kernel = (float(part.split()[0]) for part in line.split(", "))
@@ -66,29 +62,8 @@ def time_small_trials() -> None:
     print_row("small trials a second", f"{rate:.0f}", "", "", "2,000", rate >= 2000)
 
 
-def time_races() -> None:
-    for kernel, shape, target in [
-        ("hopper+missing-wait", LARGE, 10),
-        ("hopper+early-release", LARGE, 10),
-        ("cuda+rare-race", ["--shape", "1,2,256,64", "--causal"], 60),
-    ]:
-        for disturb in ("--disturb", "--no-disturb"):
-            report, seconds = report_of("sweep", "--kernel", kernel, *shape, disturb)
-            counts = report["coverage"]["counts"]
-            found = [finding["code"] for finding in report["findings"]] == ["race"]
-            rate = f"{counts['wrong runs']} of {counts['reruns'] + counts['seeds']} runs wrong"
-            print_row(
-                f"{kernel} {disturb}",
-                f"{seconds:.1f} s",
-                "",
-                rate,
-                f"race in {target} s",
-                found and seconds < target,
-            )
-
-
 if __name__ == "__main__":
     print_header("Trials")
     if has_gpu("all rows"):
-        for measure in (time_guards, time_reruns, time_small_trials, time_races):
+        for measure in (time_guards, time_reruns, time_small_trials):
             measure()

@@ -12,7 +12,7 @@
 #include "cli/output.hpp"
 #include "core/error.hpp"
 #include "core/text.hpp"
-#include "runner/process.hpp"
+#include "io/process.hpp"
 
 namespace attn {
 namespace {

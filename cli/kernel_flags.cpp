@@ -69,7 +69,7 @@ Words expand(const Words& devices) {
 void KernelFlags::declare(Arguments& arguments, bool splits) {
   arguments.group("Kernel");
   arguments.option("--kernel", "K", options.kernel,
-                   "cpu, cuda, hopper, torch:NAME, lib.so, file.py:function or py:module:function");
+                   "cpu, cuda, hopper, ring, torch:NAME, lib.so, file.py:function or py:module:function");
   const auto require = [this](Text text) {
     for (const std::string& item : split(text, ',')) {
       Abilities unused;
@@ -114,6 +114,7 @@ void KernelFlags::declare(Arguments& arguments, bool splits) {
       [&](Text text) { options.requirements.push_back(fmt::format("top-k={}", parse_integer(text, 1))); },
       "The lanes in each query's list of indices, for a Python kernel that takes such lists");
   arguments.flag("--exact", options.exact, "Judge every element in fp64, with no screen before it");
+  arguments.switch_on("--no-delays", options.no_delays, "Hold up no warps to bring out races on a GPU");
   arguments.switch_on("--no-refusals", no_refusals, "Fail if the kernel refuses an ordinary case");
 
   arguments.group("Case files");

@@ -1,8 +1,8 @@
 #include <fmt/format.h>
 
 #include "cli/commands.hpp"
+#include "io/process.hpp"
 #include "plugin/loader.hpp"
-#include "runner/process.hpp"
 #include "trial/abilities.hpp"
 
 namespace attn {

@@ -10,10 +10,9 @@
 #include "cli/output.hpp"
 #include "core/error.hpp"
 #include "core/text.hpp"
+#include "io/process.hpp"
 #include "report/formats.hpp"
 #include "report/merge.hpp"
-#include "runner/process.hpp"
-#include "sanitizer/installation.hpp"
 #include "sanitizer/session.hpp"
 
 namespace attn {
@@ -68,7 +67,7 @@ void complete(SanitizeFlags& flags) {
   if (!flags.from.empty() && (!flags.tools.empty() || !flags.options.filter.empty())) {
     throw InputError("--tool and the kernel filters apply to a run, not to saved reports (--from)");
   }
-  if (!flags.program.empty() && !sanitizer::find_program(flags.program[0])) {
+  if (!flags.program.empty() && !find_program(flags.program[0])) {
     throw InputError(fmt::format("cannot run {}: it does not exist or is not executable", flags.program[0]));
   }
   if (flags.tools.empty()) flags.tools.assign(sanitizer::kTools.begin(), sanitizer::kTools.end());

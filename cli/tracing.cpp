@@ -5,7 +5,7 @@
 
 #include "io/bytes.hpp"
 #include "io/descriptor.hpp"
-#include "runner/process.hpp"
+#include "io/process.hpp"
 
 namespace attn {
 namespace {

@@ -18,6 +18,9 @@ if(ATTN_HAS_CUDA)
   attn_kernel(cuda cuda/backward.cu cuda/forward.cu cuda/paged.cu cuda/plugin.cpp)
   target_link_libraries(kernel_cuda PRIVATE CUDA::cudart_static)
 
+  attn_kernel(ring ring/forward.cu ring/plugin.cpp)
+  target_link_libraries(kernel_ring PRIVATE CUDA::cudart_static)
+
   attn_kernel(hopper hopper/forward.cu hopper/plugin.cpp)
   target_link_libraries(kernel_hopper PRIVATE CUDA::cudart_static)
   attn_build_for_hopper(kernel_hopper)

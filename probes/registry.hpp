@@ -25,6 +25,9 @@ Probe sizes_probe();
 Probe stream_probe();
 Probe values_probe();
 
+/// With generated inputs and a batch that fills a large GPU for several waves, unless the trial does so
+/// already.
+Trial on_a_full_card(const Trial& trial, const Abilities& abilities);
 /// The warning for a result that differs between runs, all of them right.
 Finding drift_finding(Role role, int64_t differing, int64_t reruns);
 

@@ -53,7 +53,7 @@ inline void require_vector_rows(const AttnTensor* tensor) {
   refuse_unless(bytes % kVectorBytes == 0, "every row must be aligned to 16 bytes");
 }
 
-/// What the two GPU kernels need alike.
+/// What the GPU kernels need alike.
 inline void require_16_bit_call(const AttnCall& call) {
   refuse_unless(call.q->dtype == ATTN_F16 || call.q->dtype == ATTN_BF16, "the dtype must be fp16 or bf16");
   refuse_unless(call.v_dim == call.head_dim, "V must have the head size of Q and K");

@@ -1,7 +1,8 @@
 // P is recomputed from LSE twice: by a kernel that owns rows and sums dQ, and by one that owns keys and sums
 // dK and dV. That costs seven products where five would do, but needs no atomics, so every run gives the same
 // bits.
-#include "kernels/cuda/tiles.cuh"
+#include "kernels/common/tiles.cuh"
+#include "kernels/cuda/params.hpp"
 
 namespace attn::kernels::cuda {
 namespace {

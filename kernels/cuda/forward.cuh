@@ -3,7 +3,8 @@
 // used.
 #pragma once
 
-#include "kernels/cuda/tiles.cuh"
+#include "kernels/common/tiles.cuh"
+#include "kernels/cuda/params.hpp"
 
 namespace attn::kernels::cuda {
 
@@ -94,7 +95,6 @@ class Forward {
         out[strip].scale_rows(shrink);
       }
       if (p.dropout.on()) drop(scores, key);
-      if (has(Defect::rare_race) && blockIdx.x == 0 && key == last) stall_rarely();
       add_weighted(out, scores, v);
     }
 #pragma unroll
@@ -194,15 +194,6 @@ class Forward {
     while (atomicAdd(&arrived, 0) < 2) {
       if (nanoseconds() > limit) __trap();
     }
-  }
-
-  /// The early load of V overtakes a warp that still reads the last V only if that warp is held up. This
-  /// holds one up in about one launch in 300, by the clock, so that the rate is much the same on any card and
-  /// shape.
-  __device__ static void stall_rarely() {
-    const uint32_t noise = __shfl_sync(~0U, static_cast<uint32_t>(clock()), 0) * 0x9e3779b1U;
-    if (warp() != 0 || noise > ~0U / 300) return;
-    for (const uint64_t limit = nanoseconds() + 20'000; nanoseconds() < limit;) __nanosleep(1000);
   }
 
   const Params& p;

@@ -1,7 +1,7 @@
-// Hopper's asynchronous units: mbarriers, TMA loads and warpgroup matrix products.
+// Hopper's asynchronous units: TMA loads and warpgroup matrix products.
 #pragma once
 
-#include "kernels/common/fragments.cuh"
+#include "kernels/common/mbarrier.cuh"
 #include "kernels/hopper/params.hpp"
 
 namespace attn::kernels::hopper {
@@ -18,44 +18,6 @@ inline constexpr int kGroupRows = 64;
 
 /// A warpgroup's rows of P for one tile of keys, as operands of 16 keys each.
 using Weights = uint32_t[kTile / 16][4];
-
-struct Barrier {
-  uint32_t address;
-
-  __device__ void init(int arrivals) const {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals) : "memory");
-  }
-  __device__ void arrive() const {
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
-  }
-  __device__ void arrive_and_expect(int bytes) const {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes)
-                 : "memory");
-  }
-
-  /// Waits until the barrier has completed phase number `phase`.
-  __device__ __forceinline__ void wait(int phase) const {
-    while (!passed(phase)) {
-    }
-  }
-
-  /// The same, but ends the whole launch after 10 s, so as not to hang the GPU.
-  __device__ __forceinline__ void wait_or_trap(int phase) const {
-    for (const uint64_t limit = nanoseconds() + 10'000'000'000; !passed(phase);) {
-      if (nanoseconds() > limit) __trap();
-    }
-  }
-
-  __device__ __forceinline__ bool passed(int phase) const {
-    uint32_t done;
-    asm volatile(
-        "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
-        : "=r"(done)
-        : "r"(address), "r"(phase & 1)
-        : "memory");
-    return done != 0;
-  }
-};
 
 /// Starts to load kTile rows, with zeros past the tensor's end. They complete one phase of `full`.
 template <int kColumns>

@@ -10,8 +10,8 @@
 #include "core/error.hpp"
 #include "core/text.hpp"
 #include "io/interpret/fields.hpp"
+#include "io/process.hpp"
 #include "report/merge.hpp"
-#include "runner/process.hpp"
 
 namespace attn::capture {
 namespace {

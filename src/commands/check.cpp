@@ -149,7 +149,7 @@ Observation check(Session& session, const Trial& trial, const ProbeChoice& probe
     pose_questions(trial, report.coverage);
     own = investigator.run(trial);
     if (own.outcome == Outcome::refused || own.outcome == Outcome::skipped)
-      report.doubt("the kernel does not take the case: " + own.reason);
+      report.doubt((trial.reruns.delays ? "" : "the kernel does not take the case: ") + own.reason);
     if (own.backward_refused && !insists) report.assume("only the forward pass is run: " + own.reason);
     if (own.outcome != Outcome::called || (own.failed() && investigator.has_failed())) return;
     probes.require(report.coverage);

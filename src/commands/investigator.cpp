@@ -5,12 +5,14 @@
 
 #include <algorithm>
 
+#include "commands/race_tools.hpp"
 #include "commands/scripts.hpp"
 #include "core/text.hpp"
 #include "explore/questions.hpp"
 #include "explore/tally.hpp"
 #include "probes/probe.hpp"
 #include "runner/interrupt.hpp"
+#include "triage/races.hpp"
 
 namespace attn {
 namespace {
@@ -40,6 +42,7 @@ Observation Investigator::run(Trial trial, int64_t number, bool spares_workers, 
     answer_questions(trial, doom->observation, session_.report.coverage);
     return {.outcome = Outcome::skipped};
   }
+  if (trial.reruns.delays && knows_race()) return {.outcome = Outcome::skipped};
   const Observation observation = examine(trial, ahead);
   count(trial, observation);
   consider(trial, observation, number);
@@ -103,8 +106,8 @@ void Investigator::refuse_no_values(const Trial& trial, const Observation& refus
 }
 
 void Investigator::consider(const Trial& trial, const Observation& observation, int64_t number) {
-  const Casebook::Entry* entry = casebook_.consider(
-      trial, observation, number, [&](Study& study) { foresight_.run(study, lab_.runner()); });
+  Casebook::Entry* entry = casebook_.consider(trial, observation, number,
+                                              [&](Study& study) { foresight_.run(study, lab_.runner()); });
   if (observation.finding) {
     const std::scoped_lock lock(briefing_mutex_);
     briefing_ = std::make_shared<Briefing>(casebook_.briefing());
@@ -114,8 +117,31 @@ void Investigator::consider(const Trial& trial, const Observation& observation, 
   const Finding finding = finding_of(entry->failure);
   failed_ = failed_ || fails_the_run(finding);
   if (finding.is_error()) spdlog::info("found {}: {}", name_of(finding.code), finding.message);
-  // The bad run is on the stage now, and may not come again.
-  if (finding.code == Code::race) write_case(*entry);
+  if (finding.code == Code::race) pursue_race(*entry);
+}
+
+void Investigator::pursue_race(Casebook::Entry& entry) {
+  write_case(entry);  // The bad run is on the stage now, and may not come again.
+  Failure& race = entry.failure;
+  if (!session_.supervisor.pool().tries_delays() || !lab_.runner().on_gpu() ||
+      !race.observation.holds().empty() || !session_.filing.replayed.empty())
+    return;
+  const Trial smallest = smallest_racing_case(lab_, race);
+  locate_race(lab_, race, smallest);
+  if (race.observation.holds().empty()) {
+    std::ranges::copy(ask_race_tools(session_, smallest),
+                      std::back_inserter(race.observation.finding.value().notes));
+    return;
+  }
+  std::error_code ignored;
+  std::filesystem::remove(dumps_[&entry].case_file, ignored);
+  write_case(entry);
+}
+
+bool Investigator::knows_race() const {
+  return std::ranges::any_of(casebook_.entries(), [](const Casebook::Entry& entry) {
+    return entry.failure.observation.shows(Code::race);
+  });
 }
 
 Finding Investigator::finding_of(const Failure& failure) const {
@@ -159,7 +185,8 @@ void Investigator::write_case(const Casebook::Entry& entry) {
   DumpRequest request = filing.request;
   request.stem = name_of(finding.code);
   request.note = finding.message;
-  request.script = goal_of(failure);
+  // A script cannot hold up warps.
+  if (!failure.trial.reruns.delays) request.script = goal_of(failure);
   try {
     // After an interrupt there is no time for a call that may compile, so the file holds the inputs alone.
     if (!failure.observation.fatal && finding.code != Code::race && finding.code != Code::unrepeatable &&

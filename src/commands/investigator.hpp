@@ -30,7 +30,7 @@ class Investigator {
   void count(const Trial& trial, const Observation& observation);
   void consider(const Trial& trial, const Observation& observation, int64_t number = 0);
   /// All three. A trial that would only meet a known hang, or with `spares_workers` a known device fault,
-  /// again is not run: that failure answers it.
+  /// again is not run: that failure answers it. Nor are delays, once a race is known.
   Observation run(Trial trial, int64_t number = 0, bool spares_workers = false,
                   const Examined* ahead = nullptr);
 
@@ -52,6 +52,9 @@ class Investigator {
   bool fails_the_run(const Finding& finding) const;
   void refuse_no_values(const Trial& trial, const Observation& refusal);
   void look_past_forward(Trial trial, const Observation& observation, int64_t number);
+  /// Looks for its place in the code.
+  void pursue_race(Casebook::Entry& entry);
+  bool knows_race() const;
   void write_case(const Casebook::Entry& entry);
   void publish();
 

@@ -11,8 +11,8 @@
 #include "core/stopwatch.hpp"
 #include "io/atomic_file.hpp"
 #include "io/descriptor.hpp"
+#include "io/process.hpp"
 #include "runner/interrupt.hpp"
-#include "runner/process.hpp"
 
 namespace attn {
 namespace {

@@ -5,6 +5,7 @@
 #include "core/text.hpp"
 #include "explore/questions.hpp"
 #include "judge/race_histogram.hpp"
+#include "probes/delays.hpp"
 #include "probes/registry.hpp"
 
 namespace attn {
@@ -16,6 +17,8 @@ constexpr const char* kReruns = "a rerun";
 constexpr int64_t kLeastRepeats = 20;
 constexpr int64_t kMostRepeats = 2000;
 constexpr double kSecondsPerSeed = 0.5;
+constexpr int64_t kSchedulesPerSeed = 100;
+constexpr double kMostDelayedWork = 4e9;
 
 class Sweep {
  public:
@@ -28,21 +31,33 @@ class Sweep {
     if (base.problem().backward) require_pass(Pass::backward, coverage);
     coverage.ask({.topic = kReruns, .required = true});
     const auto work = [&] {
-      for (int64_t number = options_.shard.index; number < options_.seeds; number += options_.shard.count)
-        run_seed(base, number);
+      for (int64_t number = options_.shard.index; number < options_.seeds; number += options_.shard.count) {
+        const Trial trial = seeded(base, number);
+        const bool is_sound = run_seed(trial, number);
+        if (!is_sound || !session_.supervisor.on_gpu()) continue;
+        run_delayed(trial, number);
+        if (number == options_.shard.index) fill_the_card(trial, number);
+      }
     };
     investigator_.conduct(work, [] { return 0.0; });
     summarise();
   }
 
  private:
-  void run_seed(Trial trial, int64_t number) {
+  Trial seeded(Trial trial, int64_t number) const {
     const uint64_t seed = mix(options_.seed, number);
     if (!trial.subject.source) {
       trial.subject.recipe.seed = seed;
       trial.problem().dropout_seed = seed >> 2;
     }
     trial.probe = "reference";
+    return trial;
+  }
+
+  /// Returns whether every run passed.
+  bool run_seed(Trial trial, int64_t number) {
+    const uint64_t seed = mix(options_.seed, number);
+    bool is_sound = true;
     ++session_.report.coverage.counts["seeds"];
     const int64_t least = options_.repeats.value_or(kLeastRepeats);
     int64_t done = 0;
@@ -59,6 +74,7 @@ class Sweep {
         session_.report.coverage.answer(kReruns, Answer::judged);
       if (observation.passed() && done == 0 && session_.filing.on_pass) investigator_.dump(trial);
       add(observation);
+      is_sound = is_sound && observation.passed();
       if (observation.reruns.runs < 2) break;
       done += observation.reruns.runs - 1;
       const double seeds_done = static_cast<double>(number) +
@@ -69,6 +85,32 @@ class Sweep {
       // A seed that has shown a race needs no more of the default runs.
       if (observation.failed() && !options_.repeats) break;
     } while (done < least);
+    return is_sound;
+  }
+
+  /// Patched code is slow, and a hold needs no full card to tell.
+  void run_delayed(Trial trial, int64_t number) {
+    for (int64_t rows = 16384; rows >= 1024 && work_of(trial.problem()) > kMostDelayedWork; rows /= 2)
+      trial = cut_down(trial, rows, session_.supervisor.abilities());
+    trial = with_delays(trial, options_.repeats.value_or(kSchedulesPerSeed),
+                        options_.repeats ? 0 : kSecondsPerSeed, mix(options_.seed, number));
+    investigator_.run(trial, number);
+  }
+
+  /// Some races strike only when blocks wait for their turn, and share their processors.
+  void fill_the_card(const Trial& given, int64_t number) {
+    Trial trial = on_a_full_card(given, session_.supervisor.abilities());
+    if (trial == given || given.problem().dropout > 0 || investigator_.has_failed()) return;
+    trial.reruns = {kMostRepeats, kSecondsPerSeed, options_.disturb, mix(options_.seed, number)};
+    const Observation observation = investigator_.examine(trial);
+    const std::string problem = describe(trial.problem());
+    if (observation.outcome != Outcome::called)
+      return session_.report.assume(
+          fmt::format("no case fills the card ({}): {}", problem, observation.reason));
+    investigator_.consider(trial, observation, number);
+    session_.report.results.push_back(
+        {"full card", fmt::format("{} of {} wrong, on {}", with_commas(observation.reruns.wrong),
+                                  counted(observation.reruns.runs, "run"), problem)});
   }
 
   void add(const Observation& observation) {
@@ -113,6 +155,13 @@ class Sweep {
         {"time", fmt::format("{:.3g} ms for a rerun with its comparison, {:.3g} ms of them in the kernel",
                              1e3 * totals_.seconds / static_cast<double>(reruns_),
                              1e3 * totals_.kernel_seconds / static_cast<double>(reruns_))});
+    if (const auto delayed = report.coverage.counts.find("delayed runs");
+        delayed != report.coverage.counts.end()) {
+      report.results.push_back(
+          {"delays", fmt::format("{} with warps held up, and {} without them, of which {} wrong",
+                                 counted(delayed->second, "run"), with_commas(totals_.runs),
+                                 with_commas(totals_.wrong))});
+    }
     if (report.verdict() == Verdict::fail) return;
     const double excluded = 1 - std::pow(0.05, 1 / static_cast<double>(totals_.runs));
     report.results.push_back(

@@ -67,6 +67,7 @@ std::string reason_class(const std::string& reason) {
 void tally(const Trial& trial, const Observation& observation, Report& report) {
   Coverage& coverage = report.coverage;
   for (const std::string& remark : observation.remarks) report.assume(remark);
+  if (observation.delayed_runs > 0) coverage.counts["delayed runs"] += observation.delayed_runs;
   if (observation.out_of_memory && probe_named(trial.probe).is_costly) {
     report.assume(fmt::format("the kernel has too little memory for {}", describe(trial.problem())));
     return answer_questions(trial, {.outcome = Outcome::refused}, coverage);

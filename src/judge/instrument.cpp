@@ -42,6 +42,7 @@ Instrument::Instrument(Device& device, const AttnKernel& kernel, const Abilities
     : device_(device),
       abilities_(abilities),
       exact_(settings.exact),
+      delayer_(settings.delayer),
       stage_(device, abilities.alignment, settings.for_sanitizer,
              [kernel](std::span<std::byte> memory) {
                return kernel.holds != nullptr && kernel.holds(kernel.self, memory.data(), memory.size()) != 0;
@@ -55,6 +56,7 @@ Observation Instrument::run(const Trial& trial) {
             .reason = "the kernel holds on to too many inputs of earlier calls",
             .fatal = true};
   }
+  if (delayer_ != nullptr) delayer_->release();
   caller_.begin_series();
   staged_.reset();
   earlier_hashes_.clear();
@@ -159,7 +161,11 @@ Observation Instrument::run_call(const Trial& trial, Earlier earlier) {
   const Assessment assessment = assess(trial);
   observation.figures = assessment.figures;
   observation.blunt = assessment.blunt();
-  if (trial.reruns.count > 0) rerun(trial, assessment, observation);
+  if (trial.reruns.delays) {
+    rerun_delayed(trial, assessment, observation);
+  } else if (trial.reruns.count > 0) {
+    rerun(trial, assessment, observation);
+  }
   if (!observation.failed() && observation.outcome == Outcome::called) judge(trial, assessment, observation);
   read_mask(trial, observation);
   return observation;

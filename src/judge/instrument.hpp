@@ -1,5 +1,6 @@
 #pragma once
 
+#include "delays/delayer.hpp"
 #include "judge/assess.hpp"
 #include "repro/script.hpp"
 #include "stage/caller.hpp"
@@ -26,8 +27,9 @@ struct Dump {
 class Instrument {
  public:
   struct Settings {
-    bool for_sanitizer = false;  ///< Memory is allocated exactly, and never poisoned.
-    bool exact = false;          ///< No result goes through the screen.
+    bool for_sanitizer = false;          ///< Memory is allocated exactly, and never poisoned.
+    bool exact = false;                  ///< No result goes through the screen.
+    delays::Delayer* delayer = nullptr;  ///< Trials with delays need one.
   };
   Instrument(Device& device, const AttnKernel& kernel, const Abilities& abilities, Listener& listener,
              Settings settings);
@@ -59,12 +61,14 @@ class Instrument {
   std::optional<Assessment> replay(const Trial& trial, Observation& observation);
   bool is_unwritten(const Trial& trial, const Assessment& assessment);
   void read_mask(const Trial& trial, Observation& observation);
-  /// Defined in reruns.cpp.
+  /// These two are defined in reruns.cpp.
+  void rerun_delayed(const Trial& trial, const Assessment& first, Observation& observation);
   void rerun(const Trial& trial, const Assessment& first, Observation& observation);
 
   Device& device_;
   Abilities abilities_;
   bool exact_;
+  delays::Delayer* delayer_;
   Stage stage_;
   Caller caller_;
   Assessor assessor_;

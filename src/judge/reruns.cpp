@@ -131,6 +131,17 @@ class Series {
 
 }  // namespace
 
+void Instrument::rerun_delayed(const Trial& trial, const Assessment& first, Observation& observation) {
+  const Delays& delays = trial.reruns.delays.value();
+  delayer_->hold(delays.locates ? std::vector<Hold>{} : delays.holds);
+  rerun(trial, first, observation);
+  if (delays.holds.empty() || delays.locates)
+    observation.sites = delayer_->visited(observation.reruns.runs - 1);
+  for (const Hold& hold : delays.locates ? delays.holds : std::vector<Hold>{})
+    observation.locations.push_back(delayer_->locate(hold.site, observation.sites));
+  delayer_->release();
+}
+
 void Instrument::rerun(const Trial& trial, const Assessment& first, Observation& observation) {
   constexpr int64_t kRunsPerAddress = 16;
   Reruns reruns = trial.reruns;

@@ -29,7 +29,7 @@ fs::path library_of(const std::string& name, const fs::path& shipped) {
 
 bool is_shipped(const std::string& name) {
   const std::string base = name.substr(0, name.find('+'));
-  return base == "cpu" || base == "cuda" || base == "hopper";
+  return base == "cpu" || base == "cuda" || base == "hopper" || base == "ring";
 }
 
 bool needs_python(const std::string& name) {

@@ -6,16 +6,12 @@
 #include "report/formats.hpp"
 #include "report/markup.hpp"
 #include "report/wording.hpp"
+#include "trial/delays.hpp"
 
 namespace attn {
 namespace {
 
 namespace fs = std::filesystem;
-
-struct SourceLine {
-  fs::path file;
-  int64_t line = 0;
-};
 
 /// Of "PATH:LINE" or "PATH:LINE in FUNCTION". The path may hold colons and spaces too.
 std::optional<SourceLine> parse_source_line(std::string_view text) {
@@ -46,7 +42,7 @@ std::vector<SourceLine> source_lines_of(const Finding& finding) {
 std::optional<SourceLine> line_to_mark(const Finding& finding, const fs::path& workspace) {
   const std::vector<SourceLine> lines = source_lines_of(finding);
   for (const auto& [file, line] : lines) {
-    const fs::path inside = file.lexically_relative(workspace);
+    const fs::path inside = fs::path(file).lexically_relative(workspace);
     if (!inside.empty() && *inside.begin() != ".." &&
         std::count(inside.begin(), inside.end(), "site-packages") == 0)
       return SourceLine{inside, line};
@@ -79,8 +75,8 @@ std::string render_annotations(const Report& report, const fs::path& workspace) 
     const auto source = line_to_mark(finding, workspace);
     if (finding.accepted || !source) continue;
     text += fmt::format("::{} file={},line={},title={}::{}\n",
-                        report.strict || finding.is_error() ? "error" : "warning",
-                        as_property(source->file.string()), source->line,
+                        report.strict || finding.is_error() ? "error" : "warning", as_property(source->file),
+                        source->line,
                         as_property(fmt::format("attn-check {}: {}", report.command, name_of(finding.code))),
                         as_message(details_of(finding)));
   }

@@ -84,13 +84,15 @@ Explanation explanation_of(Code code) {
               "stride may be 0. If contiguous tensors are required, refuse others, or declare it with "
               "--requires contiguous."};
     case Code::race:
-      return {"identical calls give different results, beyond rounding",
-              "Reruns on the same inputs differed and at least one was beyond its allowance, or racecheck "
-              "saw unordered accesses to shared memory.",
-              "Look for a missing barrier, a missing wait for an asynchronous copy or matrix multiply, or "
-              "a pipeline stage released while it is still being read. A period in the rows that are hit "
-              "points at a warp or a tile. `attn-check sweep` measures the rate, and so shows whether a "
-              "fix worked."};
+      return {
+          "identical calls give different results, beyond rounding",
+          "Reruns on the same inputs differed and at least one was beyond its allowance, or racecheck "
+          "saw unordered accesses to shared memory.",
+          "Look for a missing barrier, a missing wait for an asynchronous copy or matrix multiply, or "
+          "a pipeline stage released while it is still being read. A period in the rows that are hit "
+          "points at a warp or a tile. If a warp had to be held up, what it does after that line is not "
+          "ordered with what the other warps or blocks do meanwhile. `attn-check sweep` measures the rate, "
+          "and so shows whether a fix worked."};
     case Code::unrepeatable:
       return {
           "a call failed once, and not again",

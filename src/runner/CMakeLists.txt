@@ -1,5 +1,5 @@
 attn_layer(runner
-  SOURCES channel.cpp crew.cpp host.cpp interrupt.cpp messages.cpp output_relay.cpp process.cpp sharing.cpp
+  SOURCES channel.cpp crew.cpp host.cpp interrupt.cpp messages.cpp output_relay.cpp sharing.cpp
           supervisor.cpp worker.cpp worker_pool.cpp
   USES attn_trial attn_plugin attn_judge ${CMAKE_DL_LIBS}
   PRIVATE spdlog::spdlog)

@@ -16,6 +16,10 @@ void from_json(const nlohmann::json& json, PerRole<T>& value) {
   json.get_to(value.items);
 }
 
+namespace delays {
+ATTN_JSON_FIELDS(Tools, library, disassembler)
+}  // namespace delays
+
 ATTN_JSON_FIELDS(Note, label, text)
 ATTN_JSON_FIELDS(HeatMap, labels, rows_per_cell, rows, ratios)
 ATTN_JSON_FIELDS(MaskPicture, label, first_row, first_key, expected, recovered)
@@ -24,15 +28,19 @@ ATTN_JSON_FIELDS(Finding, code, message, tensor, index, fit, cause, key, notes, 
                  mask)
 ATTN_JSON_FIELDS(Figures, tensor, typical, worst, allowance, elements, unchecked)
 ATTN_JSON_FIELDS(RerunCounts, runs, wrong, differing, seconds, kernel_seconds)
+ATTN_JSON_FIELDS(Visited, site, warps, visits)
+ATTN_JSON_FIELDS(SourceLine, file, line)
+ATTN_JSON_FIELDS(SiteLocation, instruction, lines, telling, obstacle)
 ATTN_JSON_FIELDS(Observation, outcome, reason, backward_refused, has_no_backward, blunt, fatal, finding,
-                 flags, step, obstacle, remarks, figures, hashes, reruns, kernel_seconds, compile_seconds)
+                 flags, step, obstacle, remarks, figures, hashes, reruns, sites, locations, kernel_seconds,
+                 compile_seconds)
 ATTN_JSON_FIELDS(Limits, batch, heads, kv_heads, group, queries, keys, window, page, no_more_queries,
                  non_empty, positive_scale, finite, usual_logits, offsets_in_32_bits, one_descale,
                  no_descales, head_slopes, same_dtype, no_spare_rows, list_rows, list_keys, read_only_cache)
 ATTN_JSON_FIELDS(Abilities, summary, devices, dtypes, features, guessed, needs, alignment, length_multiple,
                  head_dim_multiple, max_head_dim, backward, limits)
 ATTN_JSON_FIELDS(KernelOptions, kernel, device, layout, axes, call, args, names, shares_names, framework,
-                 scaled, latent, task, lists_launches, requirements, exact, sanitizer_log)
+                 scaled, latent, task, lists_launches, requirements, exact, sanitizer_log, patches_with)
 ATTN_JSON_FIELDS(Loaded, abilities, device, device_description, free_memory, versions, axes)
 ATTN_JSON_FIELDS(LoadAnswer, versions, axes, requirements, guessed)
 ATTN_JSON_FIELDS(ScriptGoal, code, loud, tensor, index, timeout)

@@ -2,6 +2,7 @@
 
 // What the supervisor and its workers say to each other.
 
+#include "delays/tools.hpp"
 #include "judge/instrument.hpp"
 
 namespace attn {
@@ -24,6 +25,8 @@ struct KernelOptions {
   std::vector<std::string> requirements;
   bool exact = false;
   std::string sanitizer_log;  ///< If set, memory is as a sanitizer needs it, and each call is logged here.
+  bool no_delays = false;
+  std::optional<delays::Tools> patches_with;  ///< Only for the worker that runs the delayed trials.
 
   /// Notes what the binding must know of a call that the user asks for.
   void expect(const Problem& problem) {

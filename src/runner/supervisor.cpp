@@ -9,6 +9,7 @@
 #include "core/error.hpp"
 #include "core/stopwatch.hpp"
 #include "plugin/loader.hpp"
+#include "runner/interrupt.hpp"
 
 namespace attn {
 namespace {
@@ -78,7 +79,9 @@ Supervisor::Supervisor(const KernelOptions& options, const std::string& python, 
 }
 
 Supervisor::~Supervisor() {
-  if (worker_) pool_->discard(worker_->id);
+  for (const Seat* each : {&plain_, &patching_}) {
+    if (each->worker) pool_->discard(each->worker->id);
+  }
 }
 
 std::unique_ptr<Supervisor> Supervisor::make_helper() const {
@@ -91,7 +94,9 @@ std::unique_ptr<Supervisor> Supervisor::make_helper() const {
 }
 
 void Supervisor::discard_workers() {
-  worker_.reset();
+  plain_ = {};
+  patching_ = {};
+  is_delayed_ = false;
   pool_->discard_all_but(-1);
 }
 
@@ -106,27 +111,52 @@ void Supervisor::reload(const std::string& axes) {
 }
 
 Worker& Supervisor::worker() {
-  if (!worker_) {
+  std::optional<Worker>& worker = seat().worker;
+  if (!worker) {
     Loaded again;
-    worker_ = pool_->take(loaded_.device.empty() ? loaded_ : again);
-    worker_used_ = false;
+    worker = is_delayed_ ? pool_->take_patching() : pool_->take(loaded_.device.empty() ? loaded_ : again);
+    seat().used = false;
   }
-  return *worker_;
+  return *worker;
+}
+
+void Supervisor::vacate(Seat& seat) {
+  if (!seat.worker || !seat.used) return;
+  pool_->discard(seat.worker->id);
+  seat.worker.reset();
 }
 
 void Supervisor::restart() {
-  if (!worker_ || !worker_used_) return;
-  pool_->discard(worker_->id);
-  worker_.reset();
+  vacate(plain_);
+  if (is_delayed_) vacate(patching_);
 }
 
 std::vector<Trial> Supervisor::history() const {
-  return history_.empty() ? std::vector<Trial>{} : std::vector<Trial>(history_.begin(), history_.end() - 1);
+  const std::deque<Trial>& calls = (is_delayed_ ? patching_ : plain_).history;
+  return calls.empty() ? std::vector<Trial>{} : std::vector<Trial>(calls.begin(), calls.end() - 1);
+}
+
+Observation Supervisor::run_delayed(const Trial& trial) {
+  try {
+    if (!no_delays_) worker();
+  } catch (const Interrupted&) {
+    throw;
+  } catch (const std::runtime_error& error) {
+    no_delays_ = error.what();
+  }
+  if (no_delays_) return {.outcome = Outcome::undecided, .reason = *no_delays_};
+  bool lost_solitude = false;
+  const Observation observation = run_once(trial, lost_solitude);
+  if (observation.shows(Code::hang)) no_delays_ = "a call ran out of time under them";
+  return observation;
 }
 
 Observation Supervisor::run(const Trial& trial) {
   if (const auto limit = broken_limit(abilities_, trial))
     return {.outcome = Outcome::skipped, .reason = *limit};
+  if (std::exchange(has_raised_, false)) vacate(seat());
+  is_delayed_ = trial.reruns.delays.has_value();
+  if (is_delayed_) return run_delayed(trial);
   bool lost_solitude = false;
   Observation observation = run_once(trial, lost_solitude);
   if (observation.out_of_memory && is_helper_) throw Inconclusive(observation.reason);
@@ -142,7 +172,8 @@ Observation Supervisor::run(const Trial& trial) {
 
 bool Supervisor::makes_room() {
   if (hold_helpers_) hold_helpers_();
-  if (!pool_->discard_all_but(worker_ ? worker_->id : -1)) return false;
+  patching_ = {};
+  if (!pool_->discard_all_but(plain_.worker ? plain_.worker->id : -1)) return false;
   pool_->settle();
   return true;
 }
@@ -150,9 +181,9 @@ bool Supervisor::makes_room() {
 Observation Supervisor::run_once(const Trial& trial, bool& lost_solitude) {
   const Stopwatch watch;
   const bool is_large = bytes_of(trial) > kLargeTrialBytes;
-  if (std::exchange(has_raised_, false)) restart();
   if (is_large) pool_->settle();
-  const bool fresh = !worker_used_ || !worker_;
+  const bool fresh = !seat().used || !seat().worker;
+  std::deque<Trial>& history = seat().history;
   const pid_t id = worker().id;
   const double started = watch.seconds();
   Sharing& sharing = pool_->sharing();
@@ -161,17 +192,17 @@ Observation Supervisor::run_once(const Trial& trial, bool& lost_solitude) {
   const bool needs_solitude = trial.alone || trial.reruns.count > 0;
   // The next trial unmaps what this one maps.
   const bool remaps =
-      on_gpu() && (maps_much(trial) || (!fresh && !history_.empty() && maps_much(history_.back())));
+      on_gpu() && (maps_much(trial) || (!fresh && !history.empty() && maps_much(history.back())));
   std::optional<Sharing::Alone> alone;
   if (needs_solitude || is_large || remaps) alone.emplace(sharing, id);
   const double waited = watch.seconds();
   worker().channel.send(Message::run, encode(with_absolute_paths(trial)));
   // The host imports slow modules before it forks the second worker, and a user's module may compile.
   if (fresh) compile_seconds_ += std::max(started - kUsualStart, 0.0);
-  if (!std::exchange(worker_used_, true)) history_.clear();
-  history_.insert(history_.end(), trial.earlier.begin(), trial.earlier.end());
-  history_.push_back(trial);
-  while (history_.size() > kLongestHistory) history_.pop_front();
+  if (!std::exchange(seat().used, true)) history.clear();
+  history.insert(history.end(), trial.earlier.begin(), trial.earlier.end());
+  history.push_back(trial);
+  while (history.size() > kLongestHistory) history.pop_front();
 
   Observation observation = await(trial, alone);
   // With no helpers, there were none to crowd it. But a first launch loads code, which may wipe shared memory
@@ -188,11 +219,11 @@ Observation Supervisor::run_once(const Trial& trial, bool& lost_solitude) {
   observation.out_of_memory =
       observation.outcome == Outcome::undecided && says_out_of_memory(observation.reason);
   compile_seconds_ += observation.compile_seconds;
-  if (work_of(trial.problem()) < 1e8 && observation.outcome == Outcome::called)
+  if (!is_delayed_ && work_of(trial.problem()) < 1e8 && observation.outcome == Outcome::called)
     recent_seconds_ =
         std::max(0.9 * recent_seconds_, observation.kernel_seconds - observation.compile_seconds);
   has_raised_ = on_gpu() && observation.finding && observation.finding->code == Code::exception;
-  if (observation.fatal) restart();
+  if (observation.fatal) vacate(seat());
   // What stood in the way may have been left by the worker's earlier calls.
   if (observation.fatal && observation.outcome == Outcome::undecided && !fresh)
     return run_once(trial, lost_solitude);
@@ -203,7 +234,7 @@ double Supervisor::timeout_for(const Trial& trial) const {
   // Time enough for a plain loop on one core, or for one thread to a row on a GPU.
   const double for_the_work = work_of(trial.problem()) / (on_gpu() ? 2e10 : 5e7);
   const double usual = timeout_.value_or(10 + for_the_work);
-  if (patience_ == Patience::generous) return kGenerous * usual;
+  if (patience_ == Patience::generous || is_delayed_) return kGenerous * usual;
   return patience_ == Patience::brief ? std::min(usual, 1 + 10 * recent_seconds_ + for_the_work) : usual;
 }
 
@@ -268,7 +299,7 @@ Observation Supervisor::await(const Trial& trial, std::optional<Sharing::Alone>&
 
 Observation Supervisor::lose_worker(std::optional<Pass> pass) {
   const Ending ending = pool_->reap(worker().id);
-  worker_.reset();
+  seat().worker.reset();
   if (!pass || ending.signal == SIGKILL) {
     const char* cause = ending.signal == SIGKILL ? ", as when memory runs out" : " outside the kernel";
     return {.outcome = Outcome::undecided,
@@ -283,6 +314,7 @@ Observation Supervisor::lose_worker(std::optional<Pass> pass) {
 }
 
 Dump Supervisor::dump(const Trial& trial, const DumpRequest& request) {
+  is_delayed_ = trial.reruns.delays && patching_.worker;
   DumpOrder order{with_absolute_paths(trial), request};
   order.request.folder = std::filesystem::absolute(request.folder);
   worker().channel.send(Message::dump, encode(order));
@@ -293,8 +325,8 @@ Dump Supervisor::dump(const Trial& trial, const DumpRequest& request) {
     return dump;
   }
   if (answer.kind == Message::input_error) throw InputError(answer.body);
-  worker_used_ = true;
-  restart();
+  seat().used = true;
+  vacate(seat());
   throw Inconclusive("the case file could not be written: " +
                      (answer.body.empty() ? "the worker ended" : answer.body));
 }

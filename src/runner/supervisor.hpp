@@ -42,8 +42,18 @@ class Supervisor final : public Runner {
   Dump dump(const Trial& trial, const DumpRequest& request);
 
  private:
+  /// A worker, and the calls that it has made.
+  struct Seat {
+    std::optional<Worker> worker;
+    bool used = false;
+    std::deque<Trial> history;
+  };
+
   Supervisor() = default;
+  Seat& seat() { return is_delayed_ ? patching_ : plain_; }
   Worker& worker();
+  void vacate(Seat& seat);
+  Observation run_delayed(const Trial& trial);
   Observation run_once(const Trial& trial, bool& lost_solitude);
   bool makes_room();
   /// Gives up `alone` if the kernel begins to compile.
@@ -55,8 +65,10 @@ class Supervisor final : public Runner {
   bool is_helper_ = false;
   bool hosts_python_ = false;
   std::function<void()> hold_helpers_;
-  std::optional<Worker> worker_;
-  bool worker_used_ = false;
+  Seat plain_;
+  Seat patching_;                         ///< Patches can hide a race, so only trials with delays go there.
+  bool is_delayed_ = false;               ///< The latest trial was such a one.
+  std::optional<std::string> no_delays_;  ///< Why no more of them are run.
   /// An exception can leave a stream in a state, such as a broken recording, in which every later call fails.
   bool has_raised_ = false;
   Loaded loaded_;
@@ -64,7 +76,6 @@ class Supervisor final : public Runner {
   std::optional<double> timeout_;
   Patience patience_ = Patience::usual;
   double recent_seconds_ = 0;  ///< What small calls have lately taken, at most.
-  std::deque<Trial> history_;
   double compile_seconds_ = 0;
 };
 

@@ -7,29 +7,31 @@
 #include <mutex>
 
 #include "core/error.hpp"
+#include "io/process.hpp"
 #include "judge/evidence.hpp"
 #include "plugin/loader.hpp"
 #include "runner/messages.hpp"
-#include "runner/process.hpp"
 
 namespace attn {
 namespace {
 
-/// Tells the supervisor when the kernel has control.
+/// Tells the supervisor, and the patcher if there is one, when the kernel has control.
 class Reporter final : public Listener {
  public:
-  Reporter(const Channel& channel, std::string sanitizer_log)
-      : channel_(channel), sanitizer_log_(std::move(sanitizer_log)) {}
+  Reporter(const Channel& channel, std::string sanitizer_log, delays::Patcher* patcher)
+      : channel_(channel), sanitizer_log_(std::move(sanitizer_log)), patcher_(patcher) {}
 
   void entering(Pass pass, const Trial& trial, const Tensors& tensors) override {
     if (!sanitizer_log_.empty())
       std::ofstream(sanitizer_log_, std::ios::app) << sanitizer_log_line(trial.problem(), tensors);
     inside_ = pass;
+    if (patcher_ != nullptr) patcher_->set_inside(true);
     send(pass == Pass::forward ? Message::forward : Message::backward);
   }
   void launched() override { send(Message::launched); }
   void left() override {
     inside_.reset();
+    if (patcher_ != nullptr) patcher_->set_inside(false);
     send(Message::left);
   }
   void compiling(double seconds) override { send(Message::compiling, std::to_string(seconds)); }
@@ -43,6 +45,7 @@ class Reporter final : public Listener {
  private:
   const Channel& channel_;
   std::string sanitizer_log_;
+  delays::Patcher* patcher_;
   std::mutex mutex_;
   std::optional<Pass> inside_;
 };
@@ -96,11 +99,19 @@ Observation after_fault(const DeviceFault& fault, std::optional<Pass> pass) {
   return {.fatal = true, .finding = finding};
 }
 
+/// It is never freed, since the driver reports to it until the process ends.
+delays::Patcher* start_patching(const delays::Tools& tools) {
+  // Otherwise all of a framework's modules would load, and be patched, together with ours.
+  setenv("CUDA_MODULE_LOADING", "LAZY", 1);
+  return new delays::Patcher(delays::load_sanitizer_api(tools.library), package_folder() / "patches.fatbin");
+}
+
 /// Once a kernel is loaded it ends the process with nothing destroyed, since the device may be lost.
 void serve(const Channel& channel, const AttnHostHooks& hooks) {
   const Channel::Received first = channel.receive();
   if (first.kind != Message::load) return;
   auto options = decode<KernelOptions>(first.body);
+  delays::Patcher* patcher = options.patches_with ? start_patching(*options.patches_with) : nullptr;
   const auto [kernel, answer] = load(hooks, options);
   Abilities abilities = abilities_of(kernel);
   abilities.guessed = answer.guessed;
@@ -111,10 +122,13 @@ void serve(const Channel& channel, const AttnHostHooks& hooks) {
     throw Inconclusive(fmt::format("{} does not run on {}", options.kernel,
                                    id.is_cuda() ? "a GPU" : "the CPU, and needs a GPU"));
   }
+  if (patcher != nullptr) patcher->set_inside(false);
   const std::unique_ptr<Device> device = open_device(id);
-  Reporter reporter(channel, options.sanitizer_log);
+  std::optional<delays::Delayer> delayer;
+  if (patcher != nullptr) delayer.emplace(*patcher, *device, options.patches_with->disassembler);
+  Reporter reporter(channel, options.sanitizer_log, patcher);
   Instrument instrument(*device, kernel, abilities, reporter,
-                        {!options.sanitizer_log.empty(), options.exact});
+                        {!options.sanitizer_log.empty(), options.exact, delayer ? &*delayer : nullptr});
   reporter.send(Message::answer, encode(Loaded{abilities, name_of(id), device->description(),
                                                device->free_memory(), answer.versions, answer.axes}));
 

@@ -12,7 +12,8 @@
 
 namespace attn {
 
-WorkerPool::WorkerPool(KernelOptions options, const std::string& python) : options_(std::move(options)) {
+WorkerPool::WorkerPool(KernelOptions options, const std::string& python)
+    : options_(std::move(options)), python_(python) {
   auto [ours, theirs] = Channel::make_pair();
   control_ = std::move(ours);
   Command command{.words = {own_program(), kHostCommand},
@@ -42,15 +43,17 @@ int WorkerPool::ask(Message kind, const std::string& body, const Channel* enclos
   return answer.body.empty() ? 0 : std::stoi(answer.body);
 }
 
+Worker WorkerPool::start(const KernelOptions& options) {
+  auto [ours, theirs] = Channel::make_pair();
+  const pid_t id = ask(Message::spawn, {}, &theirs);
+  if (id <= 0) throw Inconclusive("cannot start a worker process");
+  sharing_.enter(id);
+  ours.send(Message::load, encode(options));
+  return {id, std::move(ours)};
+}
+
 void WorkerPool::start_spares(size_t count) {
-  while (spares_.size() < count) {
-    auto [ours, theirs] = Channel::make_pair();
-    const pid_t id = ask(Message::spawn, {}, &theirs);
-    if (id <= 0) throw Inconclusive("cannot start a worker process");
-    sharing_.enter(id);
-    ours.send(Message::load, encode(options_));
-    spares_.push_back({id, std::move(ours)});
-  }
+  while (spares_.size() < count) spares_.push_back(start(options_));
 }
 
 // A GPU context takes most of a second to make.
@@ -65,22 +68,45 @@ Worker WorkerPool::take(Loaded& loaded) {
   start_spares(1);
   Worker worker = std::move(spares_.front());
   spares_.pop_front();
-  Channel::Received answer;
   try {
     if (taken_ > 0) keep_spares();  // A kernel that has needed a new worker will do so again.
-    lock.unlock();
+  } catch (const Inconclusive&) {
+    discard(worker.id);
+    throw;
+  }
+  lock.unlock();
+  loaded = await_load(worker);
+  lock.lock();
+  options_.device = loaded.device;
+  ++taken_;
+  return worker;
+}
+
+Worker WorkerPool::take_patching() {
+  std::unique_lock lock(mutex_);
+  KernelOptions options = options_;
+  lock.unlock();
+  if (options.no_delays) throw Inconclusive("--no-delays");
+  options.patches_with = delays::find_tools(python_);
+  if (options.patches_with->library.empty()) {
+    throw Inconclusive(
+        "NVIDIA's libsanitizer-public.so is neither in the CUDA toolkit nor installed by pip install "
+        "'attn-check[delays]'");
+  }
+  Worker worker = start(options);
+  await_load(worker);
+  return worker;
+}
+
+Loaded WorkerPool::await_load(const Worker& worker) {
+  Channel::Received answer;
+  try {
     answer = worker.channel.receive();
   } catch (const Inconclusive&) {
     discard(worker.id);
     throw;
   }
-  if (answer.kind == Message::answer) {
-    loaded = decode<Loaded>(answer.body);
-    lock.lock();
-    options_.device = loaded.device;
-    ++taken_;
-    return worker;
-  }
+  if (answer.kind == Message::answer) return decode<Loaded>(answer.body);
   const Ending ending = reap(worker.id);
   if (answer.kind == Message::inconclusive) throw Inconclusive(answer.body);
   if (answer.kind == Message::input_error) throw InputError(answer.body);

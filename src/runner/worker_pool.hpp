@@ -2,10 +2,10 @@
 
 #include <deque>
 
+#include "io/process.hpp"
 #include "runner/channel.hpp"
 #include "runner/messages.hpp"
 #include "runner/output_relay.hpp"
-#include "runner/process.hpp"
 #include "runner/sharing.hpp"
 
 namespace attn {
@@ -28,6 +28,8 @@ class WorkerPool {
 
   /// Throws InputError or Inconclusive if the kernel cannot be loaded.
   Worker take(Loaded& loaded);
+  /// One that patches the kernel's machine code, for delays. Throws Inconclusive if there can be none.
+  Worker take_patching();
   /// For the workers that are started from now on.
   void set_axes(const std::string& axes);
   /// From now on some workers load the kernel in advance, if it runs on a GPU.
@@ -38,14 +40,18 @@ class WorkerPool {
   Ending reap(pid_t worker);
   /// Waits until the discarded workers have given back their memory.
   void settle();
+  bool tries_delays() const { return !options_.no_delays; }
   Sharing& sharing() { return sharing_; }
 
  private:
+  Worker start(const KernelOptions& options);
+  Loaded await_load(const Worker& worker);
   void start_spares(size_t count);
   int ask(Message kind, const std::string& body = {}, const Channel* enclosed = nullptr);
 
   std::recursive_mutex mutex_;
   KernelOptions options_;
+  std::string python_;
   OutputRelay relay_;
   Channel control_;
   int unanswered_ = 0;  ///< Questions to the host. An interrupt leaves some.

@@ -7,19 +7,16 @@
 #include <cstdio>
 #include <memory>
 #include <regex>
-#include <sstream>
 
 #include "core/environment.hpp"
 #include "core/error.hpp"
-#include "runner/process.hpp"
+#include "io/process.hpp"
 
 namespace attn::sanitizer {
 namespace {
 
-namespace fs = std::filesystem;
-
 /// That of CUDA 12.3. Before it, --xml takes a value and --kernel-name does not exist.
-constexpr std::pair kOldestRelease{2023, 3};
+constexpr Release kOldestRelease{2023, 3};
 constexpr double kSecondsToAnswer = 30;
 
 /// The start of what the command prints.
@@ -34,14 +31,10 @@ std::string output_of(const std::vector<std::string>& words) {
 
 }  // namespace
 
-std::optional<fs::path> find_program(const std::string& word) {
-  std::istringstream folders(word.find('/') == word.npos ? variable("PATH") : ".");
-  for (std::string folder; std::getline(folders, folder, ':');) {
-    const fs::path path = fs::path(folder) / word;
-    std::error_code ignored;
-    if (fs::is_regular_file(path, ignored) && access(path.c_str(), X_OK) == 0) return fs::absolute(path);
-  }
-  return std::nullopt;
+std::optional<Release> release_of(const std::string& version) {
+  std::smatch found;
+  if (!std::regex_search(version, found, std::regex(R"(^(\d{4})\.(\d{1,2}))"))) return std::nullopt;
+  return Release{std::stoi(found[1]), std::stoi(found[2])};
 }
 
 std::string find_sanitizer(const std::string& stated) {
@@ -61,8 +54,8 @@ std::string find_sanitizer(const std::string& stated) {
 std::string usable_version(const std::string& sanitizer) {
   const std::string text = output_of({sanitizer, "--version"});
   std::smatch found;
-  if (!std::regex_search(text, found, std::regex(R"(Version ((\d{4})\.(\d{1,2})[.\d]*))"))) return "unknown";
-  if (std::pair{std::stoi(found[2]), std::stoi(found[3])} < kOldestRelease) {
+  if (!std::regex_search(text, found, std::regex(R"(Version (\d{4}\.[.\d]+))"))) return "unknown";
+  if (release_of(found[1]) < kOldestRelease) {
     throw Inconclusive(fmt::format("{} is version {}; {}.{} (CUDA 12.3) or later is needed: pass --sanitizer",
                                    sanitizer, found.str(1), kOldestRelease.first, kOldestRelease.second));
   }

@@ -8,6 +8,7 @@
 
 #include "core/error.hpp"
 #include "core/text.hpp"
+#include "sanitizer/false_reports.hpp"
 #include "sanitizer/faults.hpp"
 #include "sanitizer/installation.hpp"
 
@@ -19,8 +20,8 @@ namespace fs = std::filesystem;
 constexpr int64_t kSanitizersOwnLimit = 100;
 
 /// Returns the number of records.
-int64_t add_records(const fs::path& xml, const std::string& tool,
-                    const std::function<bool(const Record&)>& counts, AddressBook addresses, Report& report) {
+int64_t add_records(const fs::path& xml, const std::function<bool(const Record&)>& counts,
+                    const std::function<void(Finding&)>& complete, AddressBook addresses, Report& report) {
   Faults faults(std::move(addresses));
   int64_t records = 0;
   read_records(xml, [&](const Record& record) {
@@ -28,7 +29,7 @@ int64_t add_records(const fs::path& xml, const std::string& tool,
     if (counts(record)) faults.add(record);
   });
   for (Finding& finding : faults.findings()) {
-    finding.probe = tool;
+    complete(finding);
     report.add(std::move(finding));
   }
   for (const std::string& doubt : faults.doubts()) report.doubt(doubt);
@@ -88,10 +89,14 @@ Outcome Session::run(const std::string& tool, const std::vector<std::string>& pr
     if (record.device_stack.empty()) return !spoilt || !record.racers.empty();
     return takes_filter(tool) || options_.filter.admits(record.device_stack.back().function);
   };
+  const auto complete = [&](Finding& finding) {
+    finding.probe = tool;
+    doubt_if_listed_as_false(finding, version_, outcome);
+  };
   std::string gap = gap_in(outcome, options_);
   try {
     if (!outcome.xml.empty() &&
-        add_records(outcome.xml, tool, counts, AddressBook(trial_log), report) >= options_.max_records) {
+        add_records(outcome.xml, counts, complete, AddressBook(trial_log), report) >= options_.max_records) {
       gap = fmt::format("it stopped at {}, so other faults may be hidden (--max-records)",
                         counted(options_.max_records, "record"));
     }
@@ -115,7 +120,8 @@ Outcome Session::run(const std::string& tool, const std::vector<std::string>& pr
 }
 
 void add_saved_report(const fs::path& xml, Report& report) {
-  if (add_records(xml, "", [](const Record&) { return true; }, {}, report) == kSanitizersOwnLimit) {
+  if (add_records(
+          xml, [](const Record&) { return true; }, [](Finding&) {}, {}, report) == kSanitizersOwnLimit) {
     report.assume(
         fmt::format("{} is complete, though {} records is where the sanitizer stops without "
                     "--print-limit 0",

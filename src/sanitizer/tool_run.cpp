@@ -7,7 +7,7 @@
 #include <csignal>
 #include <fstream>
 
-#include "runner/process.hpp"
+#include "io/process.hpp"
 #include "sanitizer/faults.hpp"
 
 namespace attn::sanitizer {
@@ -88,7 +88,7 @@ Command command_for(const std::string& tool, const std::vector<std::string>& pro
     command.environment["LD_PRELOAD"] =
         (theirs == nullptr ? "" : theirs + std::string(":")) + witness.string();
     command.environment["ATTN_CHECK_LAUNCHES"] = folder / "launches";
-    command.environment["ATTN_CHECK_CAPTURED"] = folder / "captured";
+    command.environment["ATTN_CHECK_MARKS"] = folder;
     command.environment["ATTN_CHECK_LAUNCH_NAMES"] = options.filter.empty() ? "" : "1";
   }
   return command;
@@ -141,6 +141,8 @@ Outcome run_tool(const std::string& tool, const std::vector<std::string>& progra
   outcome.last_words = last_line_of(folder / "log");
   if (outcome.last_words.empty() && ending) outcome.last_words = "it ended with " + ending->describe();
   outcome.recorded_graph = fs::exists(folder / "captured");
+  if (fs::exists(folder / "library-tma")) outcome.tma = TmaUse::in_libraries;
+  if (fs::exists(folder / "own-tma")) outcome.tma = TmaUse::own;
   std::ifstream launches(folder / "launches");
   for (std::string name; std::getline(launches, name);) outcome.kernels.insert(name);
   return outcome;

@@ -31,6 +31,9 @@ struct Options {
   bool cache_off = true;
 };
 
+/// Who has described tensors to TMA. The libraries are cuBLAS and cuDNN.
+enum class TmaUse { none, in_libraries, own };
+
 struct Outcome {
   enum class End { finished, timed_out, interrupted };
   End end = End::finished;
@@ -39,6 +42,7 @@ struct Outcome {
   std::string last_words;           ///< The sanitizer's own, for when it wrote no XML.
   std::set<std::string> kernels;    ///< Those launched. Without a filter their names are not looked up.
   bool recorded_graph = false;
+  TmaUse tma = TmaUse::none;
 };
 
 inline constexpr const char* kNoCache = "PYTORCH_NO_CUDA_MEMORY_CACHING";

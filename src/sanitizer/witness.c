@@ -3,8 +3,8 @@
 //
 // The CUDA runtime finds the driver's functions through dlsym and cuGetProcAddress, so those are wrapped too.
 // Each new kernel adds a line to the file $ATTN_CHECK_LAUNCHES: its mangled name, or nothing if that is not
-// known. Names are looked up only if $ATTN_CHECK_LAUNCH_NAMES is not empty. Recording a graph makes the file
-// $ATTN_CHECK_CAPTURED.
+// known. Names are looked up only if $ATTN_CHECK_LAUNCH_NAMES is not empty. Recording a graph, and
+// describing a tensor to TMA, each make a file in the folder $ATTN_CHECK_MARKS.
 
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -68,10 +68,22 @@ static void note_launch(void* kernel) {
   close(file);
 }
 
-static void note_capture(void) {
-  const char* path = getenv("ATTN_CHECK_CAPTURED");
-  const int file = path == NULL ? -1 : open(path, O_WRONLY | O_CREAT | O_CLOEXEC, 0600);
+static void leave_mark(const char* name) {
+  const char* path = getenv("ATTN_CHECK_MARKS");
+  const int folder = path == NULL ? -1 : open(path, O_DIRECTORY | O_CLOEXEC);
+  if (folder < 0) return;
+  const int file = openat(folder, name, O_WRONLY | O_CREAT | O_CLOEXEC, 0600);
   if (file >= 0) close(file);
+  close(folder);
+}
+
+/// Nearly every program on Hopper has a matrix product that uses TMA, which says nothing of its own kernels.
+static void note_tensor_map(const void* caller) {
+  Dl_info from = {0};
+  const int is_library =
+      dladdr(caller, &from) != 0 && from.dli_fname != NULL &&
+      (strstr(from.dli_fname, "libcublas") != NULL || strstr(from.dli_fname, "libcudnn") != NULL);
+  leave_mark(is_library ? "library-tma" : "own-tma");
 }
 
 // The wrapper is exported too, for programs that link the driver. Those have looked nothing up.
@@ -95,7 +107,12 @@ WRAP_BOTH(cuLaunchCooperativeKernel, (void* kernel, GRID, void* stream, void** v
 WRAP_BOTH(cuLaunchKernelEx, (const void* config, void* kernel, void** values, void** extra),
           (config, kernel, values, extra), note_launch(kernel))
 WRAP_BOTH(cuGraphLaunch, (void* graph, void* stream), (graph, stream), note_launch(NULL))
-WRAP_BOTH(cuStreamBeginCapture_v2, (void* stream, int mode), (stream, mode), note_capture())
+WRAP_BOTH(cuStreamBeginCapture_v2, (void* stream, int mode), (stream, mode), leave_mark("captured"))
+WRAP(cuTensorMapEncodeTiled,
+     (void* map, int type, unsigned rank, void* data, const void* sizes, const void* strides, const void* box,
+      const void* steps, int interleave, int swizzle, int promotion, int fill),
+     (map, type, rank, data, sizes, strides, box, steps, interleave, swizzle, promotion, fill),
+     note_tensor_map(__builtin_return_address(0)))
 
 static void* wrap(const char* name, const char* suffix, void* real);
 
@@ -104,6 +121,7 @@ static int wrap_answer(int status, const char* name, void** address, int version
   if (status != kSuccess) return status;
   const char* suffix = (flags & kPerThreadStream) != 0 ? "_ptsz" : "";
   if (strcmp(name, "cuGetProcAddress") == 0) suffix = version >= 12000 ? "_v2" : "";
+  if (strcmp(name, "cuTensorMapEncodeTiled") == 0) suffix = "";
   if (strcmp(name, "cuStreamBeginCapture") == 0 && version >= kCaptureWithMode)
     name = "cuStreamBeginCapture_v2";
   // A driver newer than this file may answer with a variant that takes other parameters.
@@ -143,6 +161,7 @@ static void* wrap(const char* name, const char* suffix, void* real) {
       ENTRY(cuGraphLaunch_ptsz),
       ENTRY(cuStreamBeginCapture_v2),
       ENTRY(cuStreamBeginCapture_v2_ptsz),
+      ENTRY(cuTensorMapEncodeTiled),
       ENTRY(cuGetProcAddress),
       ENTRY(cuGetProcAddress_v2),
   };

@@ -14,8 +14,8 @@
 
 #include "core/environment.hpp"
 #include "core/error.hpp"
+#include "io/process.hpp"
 #include "plugin/attn_check.h"
-#include "runner/process.hpp"
 #include "torch/entry_point.hpp"
 
 namespace attn {

@@ -58,6 +58,7 @@ Observation Lab::examine(Trial& trial, const Observation* seen) {
   const auto run = [&] { return trial.judged ? attn::examine(*runner_, trial) : runner_->run(trial); };
   Observation observation = seen != nullptr ? *seen : run();
   if (observation.step) trial.subject.edits = *observation.step;
+  if (observation.schedule) trial.reruns = *observation.schedule;
   const std::optional<Cause> cause = observation.finding ? observation.finding->fit : std::nullopt;
   // Beside a wrong output, gradients are no evidence of a shortcut.
   if (!cause || !is_shortcut(*cause) || std::ranges::count(shortcuts_, *cause) > 0 || trial.gradients_only)

@@ -43,8 +43,9 @@ class Lab {
   bool admits(const Trial& trial) const {
     return pins_.allow(trial.problem()) && !broken_limit(runner_->abilities(), trial);
   }
-  /// Judges the trial as its probe does. The trial gets the known shortcuts, and a stepwise one ends at the
-  /// step that failed. With `seen`, another worker has run it.
+  /// Judges the trial as its probe does. The trial gets the known shortcuts, a stepwise one ends at the
+  /// step that failed, and a delayed one gets the schedule that struck. With `seen`, another worker has run
+  /// it.
   Observation examine(Trial& trial, const Observation* seen = nullptr);
   /// The same for a trial that triage has changed: in a fresh process if earlier calls could matter, and not
   /// at all outside the pins.

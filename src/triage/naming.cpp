@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "report/holds.hpp"
 #include "report/triggers.hpp"
 #include "triage/failure.hpp"
 
@@ -116,6 +117,7 @@ Finding conclude(const Failure& failure, const Plain& plain) {
   const Trial& measured = failure.measured_on ? *failure.measured_on : failure.trial;
   if (failure.measured_on) finding.size = failure.size;
   if (!measured.subject.source) finding.trial = to_json_text(measured);
+  if (!failure.observation.holds().empty()) word_holds(finding, failure.observation);
   word_trigger(finding, failure.trial, trigger, failure.observation.fatal);
   if (failure.also_faults) word_also_faults(finding);
   return finding;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "trial/report.hpp"
+#include "trial/trial.hpp"
 
 namespace attn {
 
@@ -38,12 +39,19 @@ struct Observation {
   std::vector<Figures> figures;
   PerRole<uint64_t> hashes;  ///< Of the results; 0 for an absent one.
   RerunCounts reruns;
+  std::vector<Visited> sites;           ///< Those that reruns with delays reached.
+  std::vector<SiteLocation> locations;  ///< For each of the holds.
+  std::optional<Reruns> schedule;       ///< Of a search among delays: the reruns in which its race struck,
+  int64_t delayed_runs = 0;             ///< and all that it made.
   double kernel_seconds = 0;
   double compile_seconds = 0;
   double timeout = 0;  ///< Of a hang: the seconds after which it was given up.
 
   bool failed() const { return finding && finding->is_error(); }
   bool diagnosed() const { return finding && finding->fit; }
+  /// Those that bring out its race.
+  std::vector<Hold> holds() const { return schedule ? schedule->delays.value().holds : std::vector<Hold>{}; }
+  bool shows(Code code) const { return finding && finding->code == code; }
   /// The kernel ran, and nothing but a warning came of it.
   bool passed() const { return outcome == Outcome::called && !failed(); }
 };

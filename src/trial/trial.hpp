@@ -4,6 +4,7 @@
 
 #include "attention/cause.hpp"
 #include "attention/read_options.hpp"
+#include "trial/delays.hpp"
 
 namespace attn {
 
@@ -101,6 +102,7 @@ struct Reruns {
   double seconds = 0;  ///< If not 0, they stop early after so long.
   bool disturbed = true;
   uint64_t seed = 0;
+  std::optional<Delays> delays;
 
   bool operator==(const Reruns&) const = default;
 };

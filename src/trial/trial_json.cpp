@@ -31,6 +31,13 @@ void from_json(const nlohmann::json& json, Family& family) {
   throw InputError("unknown family of values " + json.dump());
 }
 
+void to_json(nlohmann::json& json, HoldPoint point) { json = words_of(point).name; }
+void from_json(const nlohmann::json& json, HoldPoint& point) {
+  const auto* found = std::ranges::find(kHoldPoints, json.get<std::string>(), &HoldPointWords::name);
+  if (found == kHoldPoints.end()) throw InputError("unknown place for a delay " + json.dump());
+  point = static_cast<HoldPoint>(found - kHoldPoints.begin());
+}
+
 ATTN_JSON_FIELDS(ProblemFlags, settings)
 ATTN_JSON_FIELDS(ReadOptions, layout, names, precision, flags, shares_names)
 ATTN_JSON_FIELDS(Source, files, options, call, reading)
@@ -40,7 +47,10 @@ ATTN_JSON_FIELDS(Case, problem, recipe, source, nan, edits)
 ATTN_JSON_FIELDS(Placement, order, pad, spare_rows, offset, broadcast, packed, far_axis, far_reach, stride,
                  storage, guard, read_only)
 ATTN_JSON_FIELDS(Poison, bytes)
-ATTN_JSON_FIELDS(Reruns, count, seconds, disturbed, seed)
+ATTN_JSON_FIELDS(HoldSite, kernel, offset, point)
+ATTN_JSON_FIELDS(Hold, site, warps, blocks, microseconds)
+ATTN_JSON_FIELDS(Delays, holds, locates)
+ATTN_JSON_FIELDS(Reruns, count, seconds, disturbed, seed, delays)
 
 void to_json(nlohmann::json& json, const PerRole<Placement>& placements) {
   json = nlohmann::json::object();
@@ -80,6 +90,12 @@ void require_sound(const Trial& trial) {
   constexpr int64_t kMostEdits = 4096;
   sound = sound && trial.subject.edits >= 0 && trial.subject.edits <= kMostEdits && trial.frozen.size() < 3 &&
           std::ranges::all_of(trial.frozen, [](Role role) { return role <= Role::v; });
+  if (const auto& delays = trial.reruns.delays) {
+    const auto is_brief = [](const Hold& hold) {
+      return hold.microseconds >= 0 && hold.microseconds <= kLongestHold;
+    };
+    sound = sound && delays->holds.size() <= kMostHolds && std::ranges::all_of(delays->holds, is_brief);
+  }
   if (!sound) throw InputError("the stored trial places a tensor or a value out of range");
   for (const Trial& earlier : trial.earlier) require_sound(earlier);
 }

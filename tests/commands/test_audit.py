@@ -18,7 +18,7 @@ def test_a_default_audit_of_the_healthy_kernel_finishes_its_plan_and_is_clean(re
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kernel", ["cuda", "hopper"])
+@pytest.mark.parametrize("kernel", ["cuda", "hopper", "ring"])
 def test_the_healthy_gpu_kernels_are_clean(report_of, kernel):
     report = report_of("audit", "--kernel", kernel, "--cases", 400, "--skip", "large")
     assert (report["exit"], report["coverage"]["unanswered"]) == (0, [])

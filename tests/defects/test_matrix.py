@@ -88,6 +88,10 @@ ON_GPU = {
     "cuda+split-merge": ("mismatch", "paged"),
     "hopper+missing-wait": ("race", ""),
     "hopper+early-release": ("race", ""),
+    "ring+missing-barrier": ("race", "held"),
+    "ring+early-release": ("race", "held"),
+    "ring+short-wait": ("race", "held"),
+    "ring+early-merge": ("race", "held"),
 }
 MATRIX = {f"cpu+{name}": expected for name, expected in ON_CPU.items()} | ON_GPU
 ALONE = {"cuda+stale-shared", "cuda+deadlock"}

@@ -22,6 +22,7 @@ constexpr Shipped kShipped[] = {
 #ifdef ATTN_HAS_CUDA
     {"cuda", "cuda", 80, 9999},
     {"cuda_hopper", "hopper", 90, 90},
+    {"cuda_ring", "ring", 80, 9999},
 #endif
 };
 

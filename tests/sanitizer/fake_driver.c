@@ -19,8 +19,11 @@ int cuLaunchKernel(void* kernel, unsigned blocks) { return kernel != NULL && blo
 
 int cuStreamBeginCapture_v2(void* stream, int mode) { return stream == NULL && mode == 0 ? 0 : 1; }
 
+int cuTensorMapEncodeTiled(void* map) { return map == NULL ? 0 : 1; }
+
 int cuGetProcAddress_v2(const char* name, void** address) {
   *address = strcmp(name, "cuLaunchKernel") == 0 ? (void*)cuLaunchKernel : NULL;
   if (strcmp(name, "cuStreamBeginCapture") == 0) *address = (void*)cuStreamBeginCapture_v2;
+  if (strcmp(name, "cuTensorMapEncodeTiled") == 0) *address = (void*)cuTensorMapEncodeTiled;
   return 0;
 }

@@ -40,6 +40,10 @@ find(b"cuStreamBeginCapture", ctypes.byref(address), 10010, ctypes.c_uint64(0), 
 assert ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(address.value)(None, 0) == 0
 assert "PYTORCH_NO_CUDA_MEMORY_CACHING" not in os.environ
 """
+TMA = f"""{LAUNCH}
+find(b"cuTensorMapEncodeTiled", ctypes.byref(address), 12000, ctypes.c_uint64(2), None)
+assert ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(address.value)(None) == 0
+"""
 RECORD = "<record><kind>Initcheck</kind><where><func>flash_fwd</func></where></record>"
 
 
@@ -144,6 +148,31 @@ def test_a_graph_hides_neither_a_failure_nor_an_earlier_fault(sanitize, monkeypa
     monkeypatch.setenv("FAKE_UNCACHED_RECORDS", RECORD)
     code, report = sanitize("--tool", "initcheck", *program(GRAPH))
     assert (code, [finding["code"] for finding in report["findings"]]) == (1, ["stale-read"])
+
+
+@pytest.mark.parametrize(
+    ("kind", "version", "code", "found"),
+    [
+        ("Initcheck", "2025.4.1", TMA, "suspect"),
+        ("Initcheck", "2026.1.0", TMA, "stale-read"),
+        ("Initcheck", "2025.4.1", LAUNCH, "stale-read"),
+        ("Analysis", "2026.2.1", TMA, "suspect"),
+        ("Analysis", "2026.3.0", TMA, "race"),
+        ("Analysis", "nightly", TMA, "race"),
+        ("Analysis", "2025.3.1", LAUNCH, "race"),
+        ("Synccheck", "2025.3.1", TMA, "barrier-error"),
+    ],
+    ids=lambda value: {TMA: "tma", LAUNCH: "plain"}.get(value),
+)
+def test_only_what_that_version_reports_falsely_is_a_warning(
+    sanitize, monkeypatch, kind, version, code, found
+):
+    monkeypatch.setenv("FAKE_VERSION", version)
+    monkeypatch.setenv("FAKE_RECORDS", RECORD.replace("Initcheck", kind))
+    status, report = sanitize("--tool", "racecheck", *program(code))
+    (finding,) = report["findings"]
+    assert (status, finding["code"]) == (int(found != "suspect"), found)
+    assert (version in str(finding["notes"])) == (found == "suspect")
 
 
 def test_the_users_own_choice_of_cache_is_kept(sanitize, monkeypatch, tmp_path):

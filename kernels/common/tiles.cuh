@@ -2,9 +2,9 @@
 #pragma once
 
 #include "kernels/common/fragments.cuh"
-#include "kernels/cuda/params.hpp"
+#include "kernels/common/gpu_call.hpp"
 
-namespace attn::kernels::cuda {
+namespace attn::kernels {
 
 inline constexpr int kWarps = 4;
 inline constexpr int kThreads = 32 * kWarps;
@@ -12,7 +12,7 @@ inline constexpr int kThreads = 32 * kWarps;
 __device__ inline int warp() { return threadIdx.x / 32; }
 
 /// Calls `visit(T{}, columns)`, with the head size rounded up to one that is compiled.
-template <class Visit>
+template <class Params, class Visit>
 void with_tile_type(const Params& params, Visit visit) {
   with_element_type(params.dtype, [&](auto element) {
     if (params.head_dim <= 64) return visit(element, std::integral_constant<int, 64>{});
@@ -33,6 +33,13 @@ __device__ inline void copy_async(uint32_t target, const void* source) {
 /// Waits for this thread's copies only: a barrier must follow before another thread reads them.
 __device__ inline void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
+/// Ends a group of this thread's copies.
+__device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int kLatestGroups>
+__device__ void await_copies_but() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kLatestGroups) : "memory");
+}
+
 /// Vector v of row r lies at position v ^ (r % 8), so that 8 rows of one column fall in different banks.
 template <class T, int kRows, int kColumns>
 struct Tile {
@@ -47,12 +54,14 @@ struct Tile {
   __device__ static uint32_t offset(int row, int vector) { return row * kPitch + (vector ^ (row & 7)) * 16; }
 
   /// Starts to copy `rows` rows from `address(row)`, and fills the rest up to `filled_rows` with zeros.
-  template <class Address>
+  /// kLoaders threads call it.
+  template <int kLoaders = kThreads, class Address>
   __device__ __forceinline__ void gather(Address address, int rows, int columns,
                                          int filled_rows = kRows) const {
     const int vector = threadIdx.x % kVectors;
 #pragma unroll 1
-    for (int row = threadIdx.x / kVectors; row < min(filled_rows, kRows); row += kRowsAtOnce) {
+    for (int row = threadIdx.x % kLoaders / kVectors; row < min(filled_rows, kRows);
+         row += kLoaders / kVectors) {
       if (row < rows && vector * 8 < columns) {
         copy_async(base + offset(row, vector), address(row) + vector * 8);
       } else {
@@ -182,4 +191,4 @@ class Kept {
   uint32_t bits_ = 0;
 };
 
-}  // namespace attn::kernels::cuda
+}  // namespace attn::kernels

@@ -51,6 +51,8 @@ class Process {
   std::optional<Ending> ending_;
 };
 
+/// The file that a shell would run for this word, or nothing.
+std::optional<std::filesystem::path> find_program(const std::string& word);
 /// 0 if the process is gone.
 int64_t resident_bytes(pid_t process);
 

@@ -1,4 +1,4 @@
-#include "runner/process.hpp"
+#include "io/process.hpp"
 
 #include <dlfcn.h>
 #include <fcntl.h>
@@ -12,8 +12,10 @@
 #include <csignal>
 #include <cstring>
 #include <fstream>
+#include <sstream>
 #include <thread>
 
+#include "core/environment.hpp"
 #include "core/error.hpp"
 
 namespace attn {
@@ -110,6 +112,17 @@ Ending Process::wait() {
     if (waitpid(id_, &status, 0) >= 0 || errno != EINTR) ending_ = Ending::from_wait_status(status);
   }
   return *ending_;
+}
+
+std::optional<std::filesystem::path> find_program(const std::string& word) {
+  std::istringstream folders(word.find('/') == word.npos ? variable("PATH") : ".");
+  for (std::string folder; std::getline(folders, folder, ':');) {
+    const std::filesystem::path path = std::filesystem::path(folder) / word;
+    std::error_code ignored;
+    if (std::filesystem::is_regular_file(path, ignored) && access(path.c_str(), X_OK) == 0)
+      return std::filesystem::absolute(path);
+  }
+  return std::nullopt;
 }
 
 int64_t resident_bytes(pid_t process) {

@@ -1,0 +1,78 @@
+"""How often each planted race strikes without and with delays, what racecheck says, and what delays cost.
+
+Arguments name the parts to run: planted, healthy, cost.
+"""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+from harness import has_gpu, print_header, print_row, report_of
+
+ROOT = Path(__file__).resolve().parents[1]
+DEFAULT_BUDGET = 60
+LATENT = [f"ring+{name}" for name in ("missing-barrier", "early-release", "short-wait", "early-merge")]
+LATENT += ["cuda+rare-race", f"{ROOT}/tests/delays/racing_triton.py:counts_early"]
+FREQUENT = ["cuda+missing-barrier", "hopper+missing-wait", "hopper+early-release"]
+FORWARD_ONLY = ["hopper", "ring"]
+BOTH_PASSES = ["cuda", "torch:flash", "torch:efficient", "torch:cudnn"]
+BOTH_PASSES += [f"{ROOT}/examples/triton_attention.py:attention"]
+
+
+def text_of(notes: list[dict[str, str]], label: str) -> str:
+    return next((note["text"] for note in notes if note["label"] == label), "")
+
+
+def plain_rate(kernel: str, *flags: str) -> str:
+    """At the default shape, and on a full card."""
+    report, _ = report_of("sweep", "--kernel", kernel, "--no-delays", "--seeds", "3", *flags)
+    counts = report["coverage"]["counts"]
+    full = text_of(report["results"], "full card").partition(" run")[0]
+    return f"{counts['wrong runs']} of {counts['reruns'] + counts['seeds']}; full card {full or 'not run'}"
+
+
+def first_finding(report: Any) -> Any:
+    return next(iter(report["findings"]), {"message": "none", "notes": []})
+
+
+def rate_planted() -> None:
+    print("kernel | undisturbed | disturbed | default sweep | its finding | delays | racecheck")
+    for kernel in LATENT + FREQUENT:
+        report, seconds = report_of("sweep", "--kernel", kernel)
+        finding = first_finding(report)
+        cells = [
+            plain_rate(kernel, "--no-disturb"),
+            plain_rate(kernel),
+            f"{seconds:.1f} s",
+            finding["message"],
+        ]
+        cells += [text_of(finding["notes"], label)[:90] for label in ("delays", "racecheck")]
+        print(" | ".join([Path(kernel).name, *cells]), flush=True)
+
+
+def delay_healthy() -> None:
+    for kernel in FORWARD_ONLY + BOTH_PASSES:
+        passes = ["--backward"] * (kernel in BOTH_PASSES)
+        report, seconds = report_of("sweep", "--kernel", kernel, *passes, "--seeds", "2", "--repeats", "500")
+        runs = report["coverage"]["counts"].get("delayed runs", 0)
+        met = report["verdict"] == "pass" and runs >= 1000
+        outcome = f"{report['verdict']}, {runs} delayed runs in {seconds:.0f} s"
+        print_row(Path(kernel).name, outcome, "", "", "no error in 1,000", met)
+
+
+def time_plans() -> None:
+    """A default audit searches until its budget ends, so the plans alone are compared."""
+    for kernel in ("cuda", "torch:flash"):
+        words = ["audit", "--kernel", kernel, "--cases"]
+        planned = str(report_of(*words, "1")[0]["coverage"]["planned_cases"])
+        ours, peer = (report_of(*words, planned, *flags)[1] for flags in ([], ["--no-delays"]))
+        added = (ours - peer) / max(peer, DEFAULT_BUDGET)
+        cells = [f"{ours:.1f} s", f"{peer:.1f} s", f"{added:+.0%} of a default audit", "under 20%"]
+        print_row(f"the plan of {kernel}", *cells, added < 0.2)
+
+
+if __name__ == "__main__":
+    print_header("Races")
+    parts = {"planted": rate_planted, "healthy": delay_healthy, "cost": time_plans}
+    for name in (sys.argv[1:] or parts) if has_gpu("all rows") else []:
+        parts[name]()
