@@ -2,7 +2,7 @@
 
 import ctypes
 
-from harness import BUILD, has_gpu, median_seconds, print_header, print_row, print_speed
+from harness import BUILD, has_gpu, median_seconds, print_header, print_speed
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import torch
