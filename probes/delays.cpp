@@ -14,7 +14,8 @@ namespace {
 
 using Holds = std::vector<Hold>;
 
-constexpr int64_t kRunsToRate = 8;
+constexpr int64_t kRunsUnheld = 6;
+constexpr int64_t kRunsToRate = 24;
 constexpr int64_t kRunsToConfirm = 200;
 constexpr double kSecondsToConfirm = 1;
 constexpr double kSecondsToShrink = 20;
@@ -87,7 +88,7 @@ class Search {
 
  private:
   Observation search() {
-    Observation unheld = run_with({}, kRunsToRate);
+    Observation unheld = run_with({}, kRunsUnheld);
     if (unheld.outcome == Outcome::refused || unheld.outcome == Outcome::skipped) return unheld;
     if (unheld.outcome == Outcome::undecided) return not_tried(unheld.reason);
     const bool races = unheld.shows(Code::race);
@@ -178,7 +179,10 @@ class Search {
     const Hold hold = holds[index];
     const auto own = std::ranges::find(hottest, hold.site, &Visited::site);
     for (auto other = hottest.begin(); own != hottest.end() && heat(*other) > heat(*own); ++other) {
-      if (other->site.kernel != hold.site.kernel || (hold.warps & ~other->warps) != 0) continue;
+      if (other->site.kernel != hold.site.kernel ||
+          (other->site.point == HoldPoint::landing) != (hold.site.point == HoldPoint::landing) ||
+          (hold.warps & ~other->warps) != 0)
+        continue;
       const int64_t microseconds = std::min(hold.microseconds, longest_hold(*other));
       if (improve_one(holds, index, [&](Hold& h) { h.site = other->site, h.microseconds = microseconds; }))
         return;
@@ -192,13 +196,18 @@ class Search {
     for (size_t i = 0; i < holds.size(); ++i) {
       if (rate_ < 1)
         improve_one(holds, i, [](Hold& h) { h.microseconds = std::min(4 * h.microseconds, kLongestHold); });
-      improve_one(holds, i, [](Hold& h) { h.blocks = kAllBlocks; });
-      for (const uint32_t warp : each_warp(holds[i].warps)) {
-        if (improve_one(holds, i, [&](Hold& h) { h.warps = warp; })) break;
+      // Blocks that work together are most often neighbours.
+      for (const uint32_t blocks : {kAllBlocks, kEvenBlocks, ~kEvenBlocks}) {
+        if (holds[i].blocks == blocks || improve_one(holds, i, [&](Hold& h) { h.blocks = blocks; })) break;
       }
     }
     drop_holds(holds);
-    for (size_t i = 0; i < holds.size(); ++i) move_inward(holds, i);
+    for (size_t i = 0; i < holds.size(); ++i) {
+      for (const uint32_t warp : each_warp(holds[i].warps)) {
+        if (improve_one(holds, i, [&](Hold& h) { h.warps = warp; })) break;
+      }
+      move_inward(holds, i);
+    }
     return holds;
   }
 
@@ -229,6 +238,8 @@ class Search {
 Trial with_delays(Trial trial, int64_t schedules, double seconds, uint64_t seed) {
   trial.probe = "race";
   trial.launch = Launch::plain;
+  // Otherwise a read that comes too early would find the right values of the call before.
+  if (int& byte = trial.poison[Area::shared_memory]; byte == Poison::kLeftAlone) byte = 0;
   trial.reruns = {schedules, seconds, false, seed, Delays{}};
   return trial;
 }

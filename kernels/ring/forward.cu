@@ -2,7 +2,7 @@
 // warp copies K and V into a ring of stages, ahead of the four that compute. A piece has every second tile of
 // keys, and of the two warps that share some rows, the later one merges the halves.
 //
-// Each planted defect loses its race only if a warp is held up for a microsecond or so.
+// Each planted defect loses its race only if a warp or a copy is late by a microsecond or more.
 #include "kernels/common/mbarrier.cuh"
 #include "kernels/common/tiles.cuh"
 #include "kernels/ring/params.hpp"
@@ -45,7 +45,7 @@ class Forward {
  public:
   using QueryTile = Tile<T, kRows, kColumns>;
   using KeyTile = Tile<T, kKeys, kColumns>;
-  static constexpr int kTileBytes = QueryTile::kBytes + 2 * kStages * KeyTile::kBytes;
+  static constexpr int kTileBytes = 2 * QueryTile::kBytes + 2 * kStages * KeyTile::kBytes;
   static constexpr int kSharedBytes = kTileBytes + 3 * kStages * 8;
 
   __device__ explicit Forward(const Params& params) : p(params) {}
@@ -58,14 +58,19 @@ class Forward {
     }
     __syncthreads();  // The barriers exist before anyone uses them.
     if (warp() == kConsumers) return produce();
+    load_q(0, blockIdx.x);
+    await_copies();
     sync_with_producer();  // The ring is full.
-    for (int64_t number = blockIdx.x; number < p.pieces(); number += gridDim.x) consume(number);
+    for (int64_t number = blockIdx.x, turn = 0; number < p.pieces(); number += gridDim.x, ++turn)
+      consume(number, turn % 2);
+    await_copies();
   }
 
  private:
+  __device__ static QueryTile q(int buffer) { return {shared_base() + buffer * QueryTile::kBytes}; }
   /// The block's tile number i lies in stage i % kStages, and is phase i / kStages of that stage's barriers.
   __device__ static KeyTile k(uint32_t i) {
-    return {shared_base() + QueryTile::kBytes + i % kStages * 2 * KeyTile::kBytes};
+    return {shared_base() + 2 * QueryTile::kBytes + i % kStages * 2 * KeyTile::kBytes};
   }
   __device__ static KeyTile v(uint32_t i) { return {k(i).base + KeyTile::kBytes}; }
   __device__ static Barrier k_full(uint32_t i) { return {shared_base() + kTileBytes + i % kStages * 24}; }
@@ -77,19 +82,13 @@ class Forward {
     for (int64_t number = blockIdx.x; number < p.pieces(); number += gridDim.x) {
       const Piece piece(p, number);
       for (int tile = 0; tile < piece.tiles; ++tile, ++next_) {
-        if (next_ == kStages) start_consumers();
+        if (next_ == kStages) sync_with_producer();
         if (next_ >= kStages) empty(next_).wait_or_trap(next_ / kStages - 1);
         fill(k(next_), k_full(next_), p.k, piece, tile);
         fill(v(next_), v_full(next_), p.v, piece, tile);
       }
     }
-    if (next_ <= kStages) start_consumers();
-    await_copies();
-  }
-
-  __device__ static void start_consumers() {
-    await_copies();
-    sync_with_producer();
+    if (next_ <= kStages) sync_with_producer();
   }
 
   __device__ __forceinline__ void fill(KeyTile to, Barrier full, const View& from, const Piece& piece,
@@ -98,32 +97,31 @@ class Forward {
     const T* first = from.at<const T>(piece.batch, piece.head / p.group, key);
     to.template gather<32>([&](int row) { return first + row * from.row_stride; }, piece.keys.end - key,
                            kColumns);
-    if (has(Defect::late_commit)) {
-      await_copies_but<0>();
-      full.arrive();
-      commit_copies();
-      return;
-    }
-    commit_copies();
-    has(Defect::short_wait) ? await_copies_but<1>() : await_copies_but<0>();
+    await_copies();
     full.arrive();
   }
 
-  __device__ __forceinline__ void consume(int64_t number) {
+  __device__ __forceinline__ void load_q(int buffer, int64_t number) const {
+    const Piece piece(p, min(number, p.pieces() - 1));
+    q(buffer).gather(
+        [&](int row) { return p.q.at<const T>(piece.batch, piece.head, piece.rows.begin + row); },
+        piece.rows.end - piece.rows.begin, kColumns);
+    commit_copies();
+  }
+
+  __device__ __forceinline__ void consume(int64_t number, int buffer) {
     const Piece piece(p, number);
-    const QueryTile q{shared_base()};
-    if (!has(Defect::missing_barrier)) sync_consumers();  // Every warp is done with the last Q.
-    q.gather([&](int row) { return p.q.at<const T>(piece.batch, piece.head, piece.rows.begin + row); },
-             piece.rows.end - piece.rows.begin, kColumns);
-    await_copies();
-    sync_consumers();  // Q has arrived.
+    if (!has(Defect::missing_barrier)) sync_consumers();  // Every warp is done with the last piece's Q.
+    load_q(1 - buffer, number + gridDim.x);
+    has(Defect::short_wait) ? await_copies_but<2>() : await_copies_but<1>();
+    sync_consumers();  // This piece's Q has arrived.
 
     Fragment<kColumns> out[kStrips] = {};
     Softmax softmax[kStrips];
     if (piece.tiles > 0) k_full(next_).wait_or_trap(next_ / kStages);
     for (int tile = 0; tile < piece.tiles; ++tile, ++next_) {
       Fragment<kKeys> scores[kStrips] = {};
-      add_dots(scores, q, k(next_));
+      add_dots(scores, q(buffer), k(next_));
 #pragma unroll
       for (int strip = 0; strip < kStrips; ++strip) {
         scores[strip].scale(p.scale_log2);

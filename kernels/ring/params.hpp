@@ -4,7 +4,7 @@
 
 namespace attn::kernels::ring {
 
-enum class Defect { none, missing_barrier, early_release, short_wait, late_commit, early_merge };
+enum class Defect { none, missing_barrier, early_release, short_wait, early_merge };
 
 /// The rows of Q in a piece of work, and the warps that compute on them.
 inline constexpr int kRows = 128;

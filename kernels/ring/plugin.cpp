@@ -28,8 +28,7 @@ struct Kernel {
       {Defect::missing_barrier,
        "missing-barrier: the next Q is loaded with no barrier after the last one's use"},
       {Defect::early_release, "early-release: a stage is released just before its V is read"},
-      {Defect::short_wait, "short-wait: the producer's wait leaves its latest cp.async in flight"},
-      {Defect::late_commit, "late-commit: x"},
+      {Defect::short_wait, "short-wait: the wait for Q leaves one group of cp.async too many in flight"},
       {Defect::early_merge, "early-merge: a block counts its half of the keys as done before it is stored"},
   };
 

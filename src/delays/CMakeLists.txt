@@ -11,7 +11,7 @@ if(ATTN_HAS_CUDA)
     COMMAND ${CMAKE_CUDA_COMPILER} -std=c++20 --expt-relaxed-constexpr --fatbin --compile-as-tools-patch
             -arch=all-major -Wno-deprecated-gpu-targets -I${PROJECT_SOURCE_DIR}/src
             ${CMAKE_CURRENT_SOURCE_DIR}/patches.cu -o ${patches}
-    DEPENDS patches.cu board.hpp ${PROJECT_SOURCE_DIR}/src/trial/hold_point.hpp)
+    DEPENDS patches.cu board.hpp late_copies.cuh thread.cuh ${PROJECT_SOURCE_DIR}/src/trial/hold_point.hpp)
   add_custom_target(attn_patches DEPENDS ${patches})
   add_dependencies(attn_delays attn_patches)
 endif()

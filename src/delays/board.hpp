@@ -22,6 +22,29 @@ struct Slot {
 inline constexpr uint32_t kSlots = 4096;
 inline constexpr uint32_t kMostProbes = 32;
 
+/// A cp.async whose data are held back.
+struct LateCopy {
+  uint32_t target;
+  uint32_t words;
+  uint32_t age;  ///< The commits since it was issued.
+  std::array<uint32_t, 4> before;
+  std::array<uint32_t, 4> after;
+};
+
+/// One thread's. Copies that find it full, or taken by a thread of another block, land when they will.
+struct LateCopies {
+  unsigned long long owner;  ///< 0 while it is free.
+  uint32_t count;
+  std::array<LateCopy, 32> copies;
+};
+inline constexpr uint32_t kMostThreads = 1024;
+inline constexpr uint32_t kLateBlocks = 8;
+
+struct Board {
+  LateCopies* late;  ///< For each thread of kLateBlocks blocks. Null if no copy is to be held back.
+  std::array<Slot, kSlots> slots;
+};
+
 /// Instructions lie 16 bytes apart, which leaves an address four bits for the point.
 inline constexpr uint64_t kPointBits = 15;
 static_assert(kHoldPoints.size() <= kPointBits + 1);

@@ -8,11 +8,11 @@
 namespace attn::delays {
 namespace {
 
-constexpr int64_t kBoardBytes = kSlots * sizeof(Slot);
+constexpr int64_t kLateBytes = sizeof(LateCopies) * kLateBlocks * kMostThreads;
 
-void post(std::vector<Slot>& board, uint64_t key, const Hold& hold) {
+void post(Board& board, uint64_t key, const Hold& hold) {
   for (uint32_t probe = 0; probe < kMostProbes; ++probe) {
-    Slot& slot = board[slot_for(key, probe)];
+    Slot& slot = board.slots[slot_for(key, probe)];
     if (slot.key != 0 && slot.key != key) continue;
     slot = {.key = key,
             .held_warps = hold.warps,
@@ -28,7 +28,8 @@ Delayer::Delayer(Patcher& patcher, Device& device, std::string disassembler)
     : patcher_(patcher),
       device_(device),
       disassembler_(std::move(disassembler)),
-      board_(device.allocate(kBoardBytes)) {}
+      board_(device.allocate(sizeof(Board))),
+      late_(device.allocate(kLateBytes)) {}
 
 void Delayer::release() {
   patcher_.set_board(nullptr);
@@ -37,22 +38,24 @@ void Delayer::release() {
 
 void Delayer::hold(const std::vector<Hold>& holds) {
   functions_ = patcher_.take_launched();
-  std::vector<Slot> board(kSlots);
+  const auto board = std::make_unique<Board>();
   for (const Hold& hold : holds) {
+    if (hold.site.point == HoldPoint::landing) board->late = reinterpret_cast<LateCopies*>(late_.get());
     for (const Function& function : functions_) {
       if (function.name == hold.site.kernel && hold.site.offset < function.size)
-        post(board, key_of(function.address + hold.site.offset, hold.site.point), hold);
+        post(*board, key_of(function.address + hold.site.offset, hold.site.point), hold);
     }
   }
-  device_.upload(board_.get(), board.data(), kBoardBytes);
+  if (board->late != nullptr) device_.fill({late_.get(), kLateBytes}, 0);
+  device_.upload(board_.get(), board.get(), sizeof(Board));
   patcher_.set_board(board_.get());
 }
 
 std::vector<Visited> Delayer::visited(int64_t calls) {
-  std::vector<Slot> board(kSlots);
-  device_.download(board.data(), board_.get(), kBoardBytes);
+  const auto board = std::make_unique<Board>();
+  device_.download(board.get(), board_.get(), sizeof(Board));
   std::vector<Visited> found;
-  for (const Slot& slot : board) {
+  for (const Slot& slot : board->slots) {
     const uint64_t address = slot.key & ~kPointBits;
     const auto function =
         std::ranges::find_if(functions_, [&](const Function& f) { return address - f.address < f.size; });

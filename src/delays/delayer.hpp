@@ -26,6 +26,7 @@ class Delayer {
   Device& device_;
   std::string disassembler_;
   Buffer board_;
+  Buffer late_;
   std::vector<Function> functions_;
 };
 

@@ -4,7 +4,6 @@
 
 #include <utility>
 
-#include "core/environment.hpp"
 #include "core/error.hpp"
 
 namespace attn::delays {
@@ -13,20 +12,22 @@ namespace {
 struct Patch {
   int instruction;  ///< A Sanitizer_InstructionId.
   const char* function;
-  bool optional = false;  ///< The libraries of CUDA 12.3 and 12.4 do not know it.
 };
 
-constexpr std::array<Patch, 11> kPatches{{{1, "attn_block_entry"},
-                                          {3, "attn_global_access"},
-                                          {13, "attn_mbarrier"},
-                                          {14, "attn_copy"},
-                                          {16, "attn_copy_wait"},
-                                          {21, "attn_cluster_arrive"},
-                                          {22, "attn_cluster_wait"},
-                                          {24, "attn_product_wait"},
-                                          {25, "attn_product_start"},
-                                          {29, "attn_barrier"},
-                                          {30, "attn_bulk_copy", true}}};
+constexpr auto kPatches = std::to_array<Patch>({{1, "attn_block_entry"},
+                                                {3, "attn_global_access"},
+                                                {13, "attn_mbarrier"},
+                                                {14, "attn_copy"},
+                                                {16, "attn_copy_wait"},
+                                                {21, "attn_cluster_arrive"},
+                                                {22, "attn_cluster_wait"},
+                                                {24, "attn_product_wait"},
+                                                {25, "attn_product_start"},
+                                                {29, "attn_barrier"}});
+/// Libraries before CUDA 12.8 know only the first, or none. Copies are held back at their commit, and only if
+/// every way to wait for them is seen, so that comes last.
+constexpr auto kLaterPatches = std::to_array<Patch>(
+    {{30, "attn_bulk_copy"}, {34, "attn_copy_arrive"}, {2, "attn_block_exit"}, {15, "attn_copy_commit"}});
 
 }  // namespace
 
@@ -91,10 +92,11 @@ void Patcher::patch(const ModuleEvent& loaded) {
   if (contexts_.insert(loaded.context).second &&
       !succeeds(api_.add_patches(patches_file_.c_str(), loaded.context), "loading the patches"))
     return;
-  for (const Patch& patch : kPatches) {
-    if (variable("ATTN_SKIP").find(fmt::format(",{},", patch.instruction)) != std::string::npos) continue;
-    const int result = api_.patch_instructions(patch.instruction, loaded.module, patch.function);
-    if (!patch.optional && !succeeds(result, "patching")) return;
+  for (const auto& [instruction, function] : kPatches) {
+    if (!succeeds(api_.patch_instructions(instruction, loaded.module, function), "patching")) return;
+  }
+  for (const auto& [instruction, function] : kLaterPatches) {
+    if (api_.patch_instructions(instruction, loaded.module, function) != 0) break;
   }
   if (!succeeds(api_.patch_module(loaded.module), "patching")) return;
   cubins_[loaded.module] = std::make_shared<std::string>(loaded.code, loaded.code_size);

@@ -1,20 +1,14 @@
 // The functions that patched instructions call. Each has the parameters that the Sanitizer API gives for its
 // kind of instruction, and returns 0 to let the warp go on.
-#include "delays/board.hpp"
+#include "delays/late_copies.cuh"
 
 namespace attn::delays {
 namespace {
 
-__device__ __forceinline__ uint64_t now() {
-  uint64_t nanoseconds = 0;
-  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(nanoseconds));
-  return nanoseconds;
-}
-
-__device__ __forceinline__ Slot* find_or_claim(Slot* board, uint64_t key) {
+__device__ __forceinline__ Slot* find_or_claim(Board& board, uint64_t key) {
 #pragma unroll 1
   for (uint32_t probe = 0; probe < kMostProbes; ++probe) {
-    Slot* slot = board + slot_for(key, probe);
+    Slot* slot = &board.slots[slot_for(key, probe)];
     // A cached 0 may be out of date, but a key never changes.
     const uint64_t found = slot->key != 0 ? slot->key : atomicCAS(&slot->key, 0, key);
     if (found == 0 || found == key) return slot;
@@ -22,20 +16,23 @@ __device__ __forceinline__ Slot* find_or_claim(Slot* board, uint64_t key) {
   return nullptr;
 }
 
-/// `board` is null in a launch that is left alone.
-__device__ __forceinline__ int visit(void* board, uint64_t address, HoldPoint point) {
-  Slot* slot = board != nullptr ? find_or_claim(static_cast<Slot*>(board), key_of(address, point)) : nullptr;
-  if (slot == nullptr) return 0;
-  const uint32_t thread = threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z);
-  const uint32_t block = blockIdx.x + gridDim.x * (blockIdx.y + gridDim.y * blockIdx.z);
-  const uint32_t warp = 1U << thread / 32;
-  const bool is_held = (slot->held_warps & warp) != 0 && (slot->held_blocks >> block % 32 & 1) != 0;
-  const uint64_t end = is_held ? now() + slot->nanoseconds : 0;
-  if (const uint32_t lanes = __activemask(); (lanes & -lanes) == 1U << thread % 32) {
+/// Notes the visit, and returns the site's slot if this warp is held there. `board` is null in a launch that
+/// is left alone.
+__device__ __forceinline__ const Slot* hold_at(void* board, uint64_t address, HoldPoint point) {
+  Slot* slot =
+      board != nullptr ? find_or_claim(*static_cast<Board*>(board), key_of(address, point)) : nullptr;
+  if (slot == nullptr) return nullptr;
+  const uint32_t warp = 1U << thread_number() / 32;
+  if (const uint32_t lanes = __activemask(); (lanes & -lanes) == 1U << thread_number() % 32) {
     atomicOr(&slot->seen_warps, warp);
     atomicAdd(&slot->visits, 1);
   }
-  while (is_held && now() < end) __nanosleep(500);
+  return (slot->held_warps & warp) != 0 && (slot->held_blocks >> block_number() % 32 & 1) != 0 ? slot
+                                                                                               : nullptr;
+}
+
+__device__ __forceinline__ int visit(void* board, uint64_t address, HoldPoint point) {
+  if (const Slot* slot = hold_at(board, address, point)) sleep_for(slot->nanoseconds);
   return 0;
 }
 
@@ -46,8 +43,6 @@ __device__ __forceinline__ int visit(void* board, uint64_t address, HoldPoint po
 
 ATTN_PATCH(attn_block_entry) { return visit(board, address, HoldPoint::block_entry); }
 ATTN_PATCH(attn_barrier, uint32_t, uint32_t, uint32_t) { return visit(board, address, HoldPoint::barrier); }
-ATTN_PATCH(attn_copy, void*, uint32_t, uint32_t) { return visit(board, address, HoldPoint::copy); }
-ATTN_PATCH(attn_copy_wait, uint32_t) { return visit(board, address, HoldPoint::copy_wait); }
 ATTN_PATCH(attn_bulk_copy, uint64_t, uint32_t, uint32_t, uint32_t, uint32_t) {
   return visit(board, address, HoldPoint::bulk_copy);
 }
@@ -55,6 +50,19 @@ ATTN_PATCH(attn_product_start, uint32_t) { return visit(board, address, HoldPoin
 ATTN_PATCH(attn_product_wait, uint32_t, uint32_t) { return visit(board, address, HoldPoint::product_wait); }
 ATTN_PATCH(attn_cluster_arrive) { return visit(board, address, HoldPoint::cluster_arrive); }
 ATTN_PATCH(attn_cluster_wait) { return visit(board, address, HoldPoint::cluster_wait); }
+
+ATTN_PATCH(attn_copy, void*, uint32_t target, uint32_t bytes) {
+  visit(board, address, HoldPoint::copy);
+  if (hold_at(board, address, HoldPoint::landing) != nullptr) note_copy(board, target, bytes);
+  return 0;
+}
+ATTN_PATCH(attn_copy_commit) { return take_back_copies(board), 0; }
+ATTN_PATCH(attn_copy_wait, uint32_t groups_left) {
+  land_copies(board, groups_left == 0 ? 0 : groups_left + 1);  // A wait for all needs no commit.
+  return visit(board, address, HoldPoint::copy_wait);
+}
+ATTN_PATCH(attn_block_exit) { return land_copies(board, 0), 0; }
+ATTN_PATCH(attn_copy_arrive, uint32_t) { return land_copies(board, 0), 0; }
 
 ATTN_PATCH(attn_mbarrier, void*, uint32_t action, uint32_t) {
   constexpr uint32_t kInit = 1;

@@ -46,20 +46,31 @@ std::string offset_form(const HoldSite& site) {
   return fmt::format("{}+{:#x}", plain_name(site.kernel), site.offset);
 }
 
+std::optional<const char*> words_for_blocks(uint32_t blocks) {
+  if (blocks == kAllBlocks) return "";
+  if (blocks == kEvenBlocks) return " of the even blocks";
+  if (blocks == ~kEvenBlocks) return " of the odd blocks";
+  return std::nullopt;
+}
+
 /// "warp 2 is held after the barrier at forward.cuh:78"
 std::string clause_for(const Hold& hold, const SiteLocation& location) {
   const bool is_one = std::has_single_bit(hold.warps);
-  return fmt::format(
-      "{} {}{} {} held {} at {}", is_one ? "warp" : "warps", listed(ranges_in(hold.warps)),
-      hold.blocks == kAllBlocks ? "" : " of some blocks", is_one ? "is" : "are",
-      words_of(hold.site.point).phrase,
-      location.lines.empty() ? offset_form(hold.site) : short_form(location.lines[location.telling]));
+  const std::string who = fmt::format("{} {}{}", is_one ? "warp" : "warps", listed(ranges_in(hold.warps)),
+                                      words_for_blocks(hold.blocks).value_or(" of some blocks"));
+  const std::string where =
+      location.lines.empty() ? offset_form(hold.site) : short_form(location.lines[location.telling]);
+  const char* how = words_of(hold.site.point).phrase;
+  if (hold.site.point == HoldPoint::landing)
+    return fmt::format("the cp.async of {} at {} lands {}", who, where, how);
+  return fmt::format("{} {} held {} at {}", who, is_one ? "is" : "are", how, where);
 }
 
 std::string details_of(const Hold& hold, const SiteLocation& location) {
-  std::string text = fmt::format("for {} µs at {}", hold.microseconds, offset_form(hold.site));
+  std::string text = "at " + offset_form(hold.site);
+  if (hold.site.point != HoldPoint::landing) text = fmt::format("for {} µs {}", hold.microseconds, text);
   if (!location.instruction.empty()) text += ": " + location.instruction;
-  if (hold.blocks != kAllBlocks)
+  if (!words_for_blocks(hold.blocks))
     text += fmt::format("\nin blocks {} of every 32", listed(ranges_in(hold.blocks)));
   std::vector<std::string> chain;
   chain.reserve(location.lines.size());

@@ -29,6 +29,7 @@ struct Visited {
 };
 
 inline constexpr uint32_t kAllBlocks = ~0U;
+inline constexpr uint32_t kEvenBlocks = 0x55555555;
 inline constexpr int64_t kLongestHold = 1000;  ///< Microseconds.
 inline constexpr size_t kMostHolds = 64;
 

@@ -12,6 +12,7 @@ enum class HoldPoint {
   mbarrier_arrive,
   mbarrier_wait,
   copy,
+  landing,  ///< No warp sleeps. The data of its cp.async are held back until a wait covers them.
   copy_wait,
   bulk_copy,
   product_start,
@@ -24,7 +25,7 @@ enum class HoldPoint {
 
 struct HoldPointWords {
   const char* name;    ///< In case files.
-  const char* phrase;  ///< Ends "a warp is held ...".
+  const char* phrase;  ///< Ends "a warp is held ...", or "a copy lands ...".
 };
 inline constexpr std::array<HoldPointWords, static_cast<size_t>(HoldPoint::atomic) + 1> kHoldPoints{{
     {"block-entry", "at the start of its block"},
@@ -32,6 +33,7 @@ inline constexpr std::array<HoldPointWords, static_cast<size_t>(HoldPoint::atomi
     {"mbarrier-arrive", "before the mbarrier arrival"},
     {"mbarrier-wait", "after the mbarrier wait"},
     {"copy", "before the cp.async"},
+    {"landing", "as late as its wait allows"},
     {"copy-wait", "at the cp.async wait"},
     {"bulk-copy", "before the bulk copy"},
     {"product-start", "at the wgmma fence"},

@@ -90,7 +90,7 @@ ON_GPU = {
     "hopper+early-release": ("race", ""),
     "ring+missing-barrier": ("race", "held"),
     "ring+early-release": ("race", "held"),
-    "ring+short-wait": ("race", "held"),
+    "ring+short-wait": ("race", "lands as late"),
     "ring+early-merge": ("race", "held"),
 }
 MATRIX = {f"cpu+{name}": expected for name, expected in ON_CPU.items()} | ON_GPU

@@ -52,7 +52,7 @@ class Delaying : public testing::Test {
     driver.callback(driver.self, kLaunchDomain, kLaunchBegins, &event);
     if (driver.launch_data == nullptr) return nullptr;
     const uint64_t key = key_of(module * kCodeSize + offset, HoldPoint::barrier);
-    Slot* slot = static_cast<Slot*>(const_cast<void*>(driver.launch_data)) + slot_for(key, 0);
+    Slot* slot = &static_cast<Board*>(const_cast<void*>(driver.launch_data))->slots.at(slot_for(key, 0));
     slot->key = key;
     slot->seen_warps = 3;
     slot->visits += 2;

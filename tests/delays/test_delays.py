@@ -12,7 +12,7 @@ TRITON = Path(__file__).with_name("racing_triton.py")
 LATENT = {
     "ring+missing-barrier": ("void consume(", "int row_of("),
     "ring+early-release": ("Fragment<kKeys> scores", "strip.finish()"),
-    "ring+short-wait": ("void produce(", "void consume("),
+    "ring+short-wait": ("void load_q(", "Softmax softmax[kStrips]"),
     "ring+early-merge": ("void consume(", "const Params& p;"),
     "cuda+rare-race": ("for (int key = last;", "softmax[strip].finish()"),
     f"{TRITON}:counts_early": ("if EARLY:", "if not EARLY:"),
@@ -36,7 +36,7 @@ def source_at(note):
 @pytest.mark.parametrize("kernel", LATENT, ids=lambda kernel: Path(kernel).name)
 def test_a_latent_race_gets_its_line_and_strikes_in_every_replay(report_of, kernel):
     (finding,) = report_of("sweep", "--kernel", kernel, "--seeds", 2, "--repeats", 100)["findings"]
-    assert finding["code"] == "race" and " held " in finding["message"]
+    assert finding["code"] == "race" and "held" in notes_of(finding)
     before, after = source_at(notes_of(finding)["source"])
     assert LATENT[kernel][0] in before and LATENT[kernel][1] in after, finding
 

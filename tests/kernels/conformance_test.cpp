@@ -54,6 +54,7 @@ TEST_P(Conformance, MatchesPlainLoopsOnRandomCalls) {
 
 TEST_P(Conformance, MatchesPlainLoopsOverManyTiles) {
   for (const int64_t size : {64, 128}) {
+    if (plugin_.info.max_head_dim > 0 && size > plugin_.info.max_head_dim) continue;
     expect_right({.q_len = 600,
                   .kv_len = 777,
                   .head_dim = size,
