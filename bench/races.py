@@ -1,4 +1,4 @@
-"""How often each planted race strikes without and with delays, what racecheck says, and what delays cost.
+"""How often each planted race strikes without and with delays, and what delays cost.
 
 Arguments name the parts to run: planted, healthy, cost.
 """
@@ -25,7 +25,7 @@ def text_of(notes: list[dict[str, str]], label: str) -> str:
 
 def plain_rate(kernel: str, *flags: str) -> str:
     """At the default shape, and on a full card."""
-    report, _ = report_of("sweep", "--kernel", kernel, "--no-delays", "--seeds", "3", *flags)
+    report, _ = report_of("sweep", "--kernel", kernel, "--no-delays", "--seeds", "2", *flags)
     counts = report["coverage"]["counts"]
     full = text_of(report["results"], "full card").partition(" run")[0]
     return f"{counts['wrong runs']} of {counts['reruns'] + counts['seeds']}; full card {full or 'not run'}"
@@ -36,7 +36,9 @@ def first_finding(report: Any) -> Any:
 
 
 def rate_planted() -> None:
-    print("kernel | undisturbed | disturbed | default sweep | its finding | delays | racecheck")
+    print(
+        "kernel | undisturbed | disturbed | default sweep | its finding | delays | racecheck, in the finding"
+    )
     for kernel in LATENT + FREQUENT:
         report, seconds = report_of("sweep", "--kernel", kernel)
         finding = first_finding(report)
@@ -53,7 +55,7 @@ def rate_planted() -> None:
 def delay_healthy() -> None:
     for kernel in FORWARD_ONLY + BOTH_PASSES:
         passes = ["--backward"] * (kernel in BOTH_PASSES)
-        report, seconds = report_of("sweep", "--kernel", kernel, *passes, "--seeds", "2", "--repeats", "500")
+        report, seconds = report_of("sweep", "--kernel", kernel, *passes, "--seeds", "1", "--repeats", "1000")
         runs = report["coverage"]["counts"].get("delayed runs", 0)
         met = report["verdict"] == "pass" and runs >= 1000
         outcome = f"{report['verdict']}, {runs} delayed runs in {seconds:.0f} s"

@@ -60,16 +60,6 @@ Holds draw_schedule(const std::vector<Visited>& sites, Random& random) {
   return holds;
 }
 
-/// The share of its delayed runs that went wrong. The same call was sound with no holds, so a fault counts.
-double strike_rate(const Observation& observation) {
-  if (!observation.failed() || observation.shows(Code::hang)) return 0;
-  if (observation.fatal) return 1;
-  const RerunCounts& counts = observation.reruns;
-  if (!observation.shows(Code::race)) return 0;
-  return std::min(
-      1.0, static_cast<double>(counts.wrong) / static_cast<double>(std::max<int64_t>(counts.runs - 1, 1)));
-}
-
 Observation not_tried(const std::string& reason) {
   return {.outcome = Outcome::skipped,
           .reason = "delays were not tried: " + reason,
@@ -93,7 +83,7 @@ class Search {
     if (unheld.outcome == Outcome::undecided) return not_tried(unheld.reason);
     const bool races = unheld.shows(Code::race);
     if (unheld.failed() && !races) return not_tried("the patched kernel fails with no delay on some cases");
-    if (races && strike_rate(unheld) >= 0.5) return confirm({}).value_or(unheld);
+    if (races && strike_rate(unheld) >= kReliableStrike) return confirm({}).value_or(unheld);
     sites_ = unheld.sites;
     if (sites_.empty()) return not_tried("the call launches no kernel that can be patched");
 
@@ -112,7 +102,11 @@ class Search {
       Observation seen = run_with(holds, is_given ? kRunsToRate : 1);
       if (seen.shows(Code::hang)) return suspect_deadlock(seen);
       if (strike_rate(seen) == 0) continue;
-      if (std::optional<Observation> confirmed = confirm(shrink(holds))) return *confirmed;
+      holds = shrink(holds);
+      // A race that strikes patched code now and then would be laid to whichever holds were there.
+      if (rate_ < kReliableStrike && strike_rate(run_with({}, kRunsToConfirm, kSecondsToConfirm)) > rate_ / 8)
+        holds.clear();
+      if (std::optional<Observation> confirmed = confirm(holds)) return *confirmed;
       if (seen.shows(Code::race)) once = std::move(seen);
     }
     // Two runs on the same inputs have differed, even if no schedule makes them do so again.
@@ -234,6 +228,15 @@ class Search {
 };
 
 }  // namespace
+
+double strike_rate(const Observation& observation) {
+  if (!observation.failed() || observation.shows(Code::hang)) return 0;
+  if (observation.fatal) return 1;
+  if (!observation.shows(Code::race)) return 0;
+  const RerunCounts& counts = observation.reruns;
+  return std::min(
+      1.0, static_cast<double>(counts.wrong) / static_cast<double>(std::max<int64_t>(counts.runs - 1, 1)));
+}
 
 Trial with_delays(Trial trial, int64_t schedules, double seconds, uint64_t seed) {
   trial.probe = "race";

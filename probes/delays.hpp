@@ -4,6 +4,11 @@
 
 namespace attn {
 
+/// The share of its delayed runs that went wrong. The same call was sound with no holds, so a fault counts.
+double strike_rate(const Observation& observation);
+/// From this rate on, a schedule is taken to force the race.
+inline constexpr double kReliableStrike = 0.5;
+
 /// A trial of the race probe that tries so many schedules of delays on the case, or as many as fit into
 /// `seconds`.
 Trial with_delays(Trial trial, int64_t schedules, double seconds, uint64_t seed);

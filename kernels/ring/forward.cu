@@ -140,13 +140,11 @@ class Forward {
 #pragma unroll
     for (Softmax& strip : softmax) strip.finish();
 
-    int ticket = has(Defect::early_merge) ? take_ticket(number) : 0;
-    for_each_row(piece, [&](int strip, int half, int row) {
-      store_half(out[strip], softmax[strip], piece, half, row);
-    });
-    __threadfence();  // The half is visible to every block before it is counted.
-    __syncwarp();
-    if (!has(Defect::early_merge)) ticket = take_ticket(number);
+    for_each_row(piece, [&](int strip, int half, int row) { store_half(out[strip], piece, half, row); });
+    int ticket = has(Defect::early_merge) ? count_half(number) : 0;
+    for_each_row(piece,
+                 [&](int strip, int half, int row) { store_weight(softmax[strip], piece, half, row); });
+    if (!has(Defect::early_merge)) ticket = count_half(number);
     if (__shfl_sync(~0U, ticket, 0) == 0) return;
     __threadfence();  // The other half is read after its count.
     for_each_row(piece,
@@ -166,20 +164,26 @@ class Forward {
     }
   }
 
-  /// In lane 0: 1 if the other half of this warp's rows was counted before.
-  __device__ int take_ticket(int64_t number) const {
+  /// Gives lane 0 a 1 if the other half of this warp's rows was counted before.
+  __device__ int count_half(int64_t number) const {
+    __threadfence();  // What the warp has stored is visible to every block before it is counted.
+    __syncwarp();
     return lane() == 0 ? atomicAdd(&p.tickets[number / 2 * kConsumers + warp()], 1) : 0;
   }
 
-  __device__ __forceinline__ void store_half(Fragment<kColumns>& out, const Softmax& softmax,
-                                             const Piece& piece, int half, int row) const {
-    float* partial = p.partials + p.partial_offset(piece.stack, row, piece.half);
+  __device__ __forceinline__ void store_half(Fragment<kColumns>& out, const Piece& piece, int half,
+                                             int row) const {
+    float* partial = p.partials + p.partial_offset(piece.stack, row, piece.half) + fragment_column();
     out.for_each([&](float& value, int of_half, int column) {
-      if (of_half == half) partial[column + fragment_column()] = value;
+      if (of_half == half) partial[column] = value;
     });
-    if (fragment_column() != 0) return;
-    partial[kColumns] = softmax.max[half];
-    partial[kColumns + 1] = softmax.sum[half];
+  }
+
+  __device__ __forceinline__ void store_weight(const Softmax& softmax, const Piece& piece, int half,
+                                               int row) const {
+    float* partial = p.partials + p.partial_offset(piece.stack, row, piece.half);
+    if (fragment_column() == 0)
+      *reinterpret_cast<float2*>(partial + kColumns) = {softmax.max[half], softmax.sum[half]};
   }
 
   /// No product is fused into a sum, so that the bits do not depend on which half came later.

@@ -29,7 +29,8 @@ struct Kernel {
        "missing-barrier: the next Q is loaded with no barrier after the last one's use"},
       {Defect::early_release, "early-release: a stage is released just before its V is read"},
       {Defect::short_wait, "short-wait: the wait for Q leaves one group of cp.async too many in flight"},
-      {Defect::early_merge, "early-merge: a block counts its half of the keys as done before it is stored"},
+      {Defect::early_merge,
+       "early-merge: a block counts its half as done before its maximum and sum are stored"},
   };
 
   static void describe(Defect /*defect*/, AttnInfo& info) {
@@ -55,8 +56,9 @@ struct Kernel {
     refuse_unless(compute_major(call) >= 8, "the GPU must be sm_80 or later");
     Params params = params_of(defect, call);
     if (params.pieces() == 0) return;
-    refuse_unless(call.workspace_size >= workspace_size(defect, call, ATTN_FORWARD),
-                  "the workspace is too small");
+    refuse_unless(call.workspace_size >= workspace_size(defect, call, ATTN_FORWARD) &&
+                      reinterpret_cast<uintptr_t>(call.workspace) % 8 == 0,
+                  "the workspace is too small, or not aligned to 8 bytes");
     params.partials = static_cast<float*>(call.workspace);
     params.tickets = reinterpret_cast<int*>(static_cast<char*>(call.workspace) + params.partial_bytes());
     check_cuda(

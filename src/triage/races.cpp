@@ -13,11 +13,17 @@ namespace {
 
 std::string meaning_of(const Observation& delayed) {
   if (delayed.outcome != Outcome::called) return delayed.reason;
-  if (delayed.shows(Code::race)) return "it strikes with no warp held up, so delays cannot place it";
-  return fmt::format(
-      "it strikes only without them: none of {} was wrong. Patched code waits for the asynchronous units, so "
-      "look for a missing wait on wgmma, TMA or cp.async, or a missing fence",
-      counted(delayed.delayed_runs, "delayed run"));
+  const RerunCounts& counts = delayed.reruns;
+  if (strike_rate(delayed) >= kReliableStrike)
+    return "it strikes with no warp held up, so delays cannot place it";
+  const std::string seen = delayed.failed()
+                               ? fmt::format("it strikes in only {} of {} of patched code", counts.wrong,
+                                             counted(counts.runs, "run"))
+                               : fmt::format("it strikes only without them: none of {} was wrong",
+                                             counted(delayed.delayed_runs, "delayed run"));
+  return seen +
+         ". Patched code waits for the asynchronous units, so look for a missing wait on wgmma or TMA, or a "
+         "missing fence";
 }
 
 }  // namespace
@@ -43,7 +49,8 @@ void locate_race(Lab& lab, Failure& race, const Trial& smallest) {
   Trial delayed = with_delays(smallest, 400, 2, smallest.subject.recipe.seed);
   const Observation observation = smallest.reruns.delays ? race.observation : lab.examine(delayed);
   std::vector<Note>& notes = race.observation.finding.value().notes;
-  if (observation.holds().empty()) return notes.push_back({"delays", meaning_of(observation)});
+  if (observation.holds().empty() || strike_rate(observation) < kReliableStrike)
+    return notes.push_back({"delays", meaning_of(observation)});
   const auto rate = std::ranges::find(notes, "rate", &Note::label);
   Failure located{.trial = delayed, .observation = observation, .settled = true};
   if (rate != notes.end()) {

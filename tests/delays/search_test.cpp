@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "core/error.hpp"
 #include "probes/delays.hpp"
@@ -153,6 +154,20 @@ TEST(Delays, APlaceInTheLoopIsPreferredToTheStartOfTheBlock) {
   Trial trial = delayed();
   trial.reruns.delays = Delays{{{site(0), 2, kAllBlocks, 20}}};
   EXPECT_EQ(note(finding_of(runner, trial), "source"), "/src/forward.cuh:48");
+}
+
+TEST(Delays, ARaceThatStrikesNowAndThenWhateverIsHeldGetsNoLine) {
+  int64_t runs = 0;
+  FakeRunner runner([&](const Trial& trial) {
+    const int64_t before = std::exchange(runs, runs + trial.reruns.count);
+    Observation observation = kernel([&](const Holds&) { return runs / 20 > before / 20; })(trial);
+    observation.reruns.wrong = runs / 20 - before / 20;
+    return observation;
+  });
+  Trial trial = delayed();
+  const Finding finding = finding_of(runner, trial);
+  EXPECT_EQ(finding.code, Code::race);
+  EXPECT_EQ(note(finding, "source"), "");
 }
 
 TEST(Delays, AFaultThatNeedsAHoldIsARaceAndATimeoutIsNoHang) {

@@ -58,8 +58,16 @@ def test_a_run_without_delays_says_so(report_of):
 
 
 @pytest.mark.alone
-def test_a_race_that_no_hold_places_comes_with_what_racecheck_says(report_of):
+def test_a_race_that_strikes_by_itself_gets_its_line(report_of):
     (finding,) = report_of("sweep", "--kernel", "cuda+missing-barrier", "--seeds", 1)["findings"]
-    notes = notes_of(finding)
-    assert finding["code"] == "race" and "source" in notes, finding
-    assert "held" in notes or "race on shared memory" in notes["racecheck"]
+    assert "forward.cuh:" in notes_of(finding)["source"], finding
+
+
+@pytest.mark.alone
+def test_a_race_that_patches_hide_says_so_with_what_the_tools_report(report_of):
+    report = report_of("sweep", "--kernel", "hopper+missing-wait", "--seeds", 1)
+    if "sm_90" not in report["environment"]["device"]:
+        pytest.skip("no Hopper GPU")
+    notes = notes_of(report["findings"][0])
+    assert "asynchronous units" in notes["delays"] and {"racecheck", "synccheck"} <= set(notes), notes
+    assert "not run" not in notes["racecheck"]
