@@ -21,7 +21,7 @@ std::vector<Trial> derive(const Trial& base, const Scope& scope, Random& random)
   }
   variations.add();
   std::vector<Trial> trials = std::move(variations).in_order();
-  return p.is_quantised() || p.is_coded() || p.latent > 0 ? std::vector<Trial>{} : trials;
+  return p.can_show_weights() ? trials : std::vector<Trial>{};
 }
 
 }  // namespace

@@ -20,7 +20,7 @@ Trial with_low_logits_and_tail(Trial trial, const Scope& scope) {
   if (p.q_len == p.kv_len) p.q_len = length;
   p.kv_len = length;
   p.causal = p.causal && !scope.abilities.has(ATTN_CAUSAL);
-  p.backward = scope.abilities.backward && !p.is_quantised() && !p.is_coded() && !p.append;
+  p.backward = scope.abilities.backward && p.can_have_gradients();
   trial.subject.recipe.family = Family::shifted_logits;
   trial.subject.recipe.level = -120;
   return trial;

@@ -105,9 +105,11 @@ struct Problem {
   /// Whether the two alignments give different results.
   bool alignment_matters() const;
 
-  bool can_have_gradients() const { return !paged() && !is_quantised() && !is_coded() && !append; }
+  bool can_have_gradients() const { return !paged() && !has_narrow_kv() && !append; }
   /// Whether marks in V can show which keys a row used.
-  bool can_show_weights() const { return !paged() && !is_quantised() && !is_coded() && latent == 0; }
+  bool can_show_weights() const { return !paged() && !has_narrow_kv() && latent == 0; }
+  /// K and V reach the kernel in 8 bits or fewer.
+  bool has_narrow_kv() const { return is_scaled(dtype) || !kv_dtype.empty(); }
   /// The type of K and V, if they are in fp8 under a wider Q.
   std::optional<DType> fp8_cache() const {
     return kv_dtype.empty() || is_scaled(dtype) ? std::nullopt : parse_dtype(kv_dtype);

@@ -7,6 +7,7 @@
 
 #include "capture/blame.hpp"
 #include "capture/quiet.hpp"
+#include "core/environment.hpp"
 #include "core/text.hpp"
 
 namespace attn::capture {

@@ -7,6 +7,7 @@
 
 #include "capture/blame.hpp"
 #include "capture/inspector.hpp"
+#include "core/environment.hpp"
 #include "core/error.hpp"
 #include "core/text.hpp"
 #include "io/interpret/fields.hpp"

@@ -4,6 +4,8 @@
 
 #include <sstream>
 
+#include "core/environment.hpp"
+
 namespace attn::capture {
 
 std::map<std::string, std::string> Settings::to_environment() const {
@@ -18,11 +20,6 @@ Settings Settings::from_environment() {
   std::istringstream(variable("ATTN_CHECK_CAPTURE_MODE")) >> s.sync >> s.calls.begin >> s.calls.end >>
       s.verify >> s.max_dump;
   return s;
-}
-
-std::string variable(const char* name) {
-  const char* value = std::getenv(name);
-  return value != nullptr ? value : "";
 }
 
 }  // namespace attn::capture

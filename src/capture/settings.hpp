@@ -29,7 +29,4 @@ struct Settings {
   static Settings from_environment();
 };
 
-/// The variable's value, or "".
-std::string variable(const char* name);
-
 }  // namespace attn::capture

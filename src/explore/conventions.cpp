@@ -105,8 +105,7 @@ void settle_guesses(Runner& runner, const Pins& pins, const Problem& plain, Repo
   if (is_open(ATTN_V_DIM) && pins.v_dims.empty() && plain.v_dim == plain.head_dim &&
       !takes_other_v_dim(runner, trial))
     abilities.features &= ~uint64_t{ATTN_V_DIM};
-  if (is_open(ATTN_KV_DTYPE) && !plain.is_quantised() && !plain.is_coded() &&
-      ignores_cache_factors(runner, trial))
+  if (is_open(ATTN_KV_DTYPE) && !plain.has_narrow_kv() && ignores_cache_factors(runner, trial))
     abilities.features &= ~uint64_t{ATTN_KV_DTYPE};
   if (is_open(ATTN_ALIBI) && !abilities.limits.head_slopes && takes_only_head_slopes(runner, trial)) {
     abilities.limits.head_slopes = true;
