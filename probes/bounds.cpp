@@ -9,8 +9,9 @@ std::vector<Trial> derive(const Trial& base, const Scope& /*scope*/, Random& /*r
     Trial& trial = variations.add();
     for (const Role role : kRoles) {
       if (role != Role::workspace && (!base.problem().uses(role) || role == Role::dropout_keep)) continue;
+      const bool is_cache = base.problem().append && has_key_rows(role);
       trial.placements[role].guard = guard;
-      trial.placements[role].read_only = is_input(role) && guard == Guard::start;
+      trial.placements[role].read_only = is_input(role) && guard == Guard::start && !is_cache;
     }
     trial.own_memory_guard = guard;
     trial.poison[Area::own_memory] = kNanPoison;

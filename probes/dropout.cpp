@@ -33,7 +33,7 @@ Probe dropout_probe() {
       .derive = derive,
       .share = 4,
       .wants = ATTN_DROPOUT,
-      .avoids = ATTN_PAGED};
+      .avoids = ATTN_PAGED | ATTN_APPEND};
 }
 
 }  // namespace attn

@@ -55,9 +55,37 @@ double Coding::stored(double value, double scale, DType dtype) const {
   return code * scale;
 }
 
+uint8_t Coding::code_of(double value, double scale) const {
+  const double code = nearest_code(*this, std::isnan(value) && !fp8 ? HUGE_VAL : value / scale);
+  if (codes == Codes::int8) return static_cast<uint8_t>(static_cast<int8_t>(code));
+  uint8_t bits = 0;
+  if (fp8) {
+    store(&bits, *fp8, 0, code);
+    return bits;
+  }
+  const double size = std::abs(code);
+  return static_cast<uint8_t>(std::min({2 * size, size + 2, size / 2 + 4}) + (code < 0 ? 8 : 0));
+}
+
+std::vector<std::string> usual_codings() {
+  std::vector<std::string> names{"int8:token"};
+  for (const BlockFormat& format : block_formats()) names.emplace_back(format.name);
+  for (const char* text : {"int8:head", "int8:32", "fp8:tensor", "fp8:token"})
+    names.push_back(cache_format_named(text));
+  return names;
+}
+
+void use_coding(Problem& problem, const std::string& format) {
+  const int64_t block = std::max<int64_t>(parse_coding(format).value().block, 1);
+  problem.kv_dtype = format;
+  problem.set_head_sizes(round_up(problem.head_dim, block), round_up(problem.v_dim, block));
+  problem.backward = problem.append = false;
+}
+
 std::optional<Coding> parse_coding(std::string_view text) {
   for (const auto& [name, codes, block, scales] : block_formats()) {
-    if (text == name) return Coding{codes ? Codes::fp8 : Codes::e2m1, Scope::block, block, !scales, codes};
+    if (text == name)
+      return Coding{codes ? Codes::fp8 : Codes::e2m1, Scope::block, block, !scales, codes, scales};
   }
   const size_t colon = text.find(':');
   std::string_view type = text.substr(0, colon);

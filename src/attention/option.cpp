@@ -91,6 +91,13 @@ bool Option::goes_with(const Problem& problem) const {
   return effect < Effect::adds || std::ranges::none_of(kOptions, clashes);
 }
 
+bool Option::has_room(const Problem& problem) const {
+  if (make_room == nullptr || !is_on(problem)) return true;
+  Problem cleared = problem;
+  make_room(cleared);
+  return cleared == problem;
+}
+
 void Option::read(const Member& member, double number, Problem& problem) const {
   const auto set = [&]<class T>(T Problem::* field) {
     if constexpr (std::is_same_v<T, bool>) {

@@ -64,6 +64,10 @@ struct Option {
   // Kernels.
   uint64_t feature = 0;
   bool (*calls_for_feature)(const Problem&) = nullptr;  ///< By default: it is on.
+  uint64_t need = 0;  ///< The bit by which a kernel says that it takes no call without it.
+  /// Only of a form, which changes what the kernel is handed: takes away all that cannot go with it. A call
+  /// has one form at most.
+  void (*make_room)(Problem& problem) = nullptr;
 
   // Audits.
   void (*usual)(Problem& problem) = nullptr;                 ///< Turns it on.
@@ -97,6 +101,8 @@ struct Option {
   void turn_on(Problem& problem, Random& random) const;
   /// Whether it can be added to the problem with one meaning.
   bool goes_with(const Problem& problem) const;
+  /// False for a form that is on beside something that cannot go with it.
+  bool has_room(const Problem& problem) const;
 
   /// These three throw InputError. `member` reads one of several.
   void read(Given given, Problem& problem) const;

@@ -224,7 +224,8 @@ void validate(const Problem& p) {
                                    name_of(p.dtype)));
   }
   if (p.backward && !p.can_have_gradients()) {
-    throw Inconclusive("gradients are not modelled for a paged, quantised or growing cache");
+    throw Inconclusive(
+        "gradients are not modelled for a paged, quantised or growing cache, lists of slots, or a merge");
   }
 }
 

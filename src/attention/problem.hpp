@@ -64,14 +64,16 @@ struct Problem {
   std::string kv_dtype;  ///< An fp8 type, or a coding such as "int8:token".
   bool append = false;   ///< Each sequence's last keys, one for each query, reach the cache within the call.
   std::string computes;  ///< The roundings that the kernel makes by design, as "qk=int8,p=fp8".
+  bool slot_lists = false;   ///< The kernel is told each sequence's keys slot by slot.
+  bool block_lists = false;  ///< It is told the mask function as lists of blocks.
+  int64_t merge_parts = 0;   ///< Unless 0, it gets the results for so many runs of keys, and merges them.
 
   // For kernels that take the small tensors in no other form.
   bool shared_descales = false;    ///< Each holds one value.
   bool unit_descales = false;      ///< Each holds 1.
   bool shared_slopes = false;      ///< All batch entries have the same ALiBi slopes.
   bool narrow_parameters = false;  ///< What a model learns for each head has the dtype of out, not fp32.
-  /// For kernels that take a mask as index lists: so many rows share a list, whose entries each name so many
-  /// keys.
+  /// Where a mask is given as index lists: so many rows share a list, whose entries each name so many keys.
   int64_t list_rows = 0, list_keys = 0;
 
   std::vector<int32_t> cu_seqlens_q;  ///< batch + 1 offsets into `q_tokens` packed rows, or empty.
@@ -105,9 +107,11 @@ struct Problem {
   /// Whether the two alignments give different results.
   bool alignment_matters() const;
 
-  bool can_have_gradients() const { return !paged() && !has_narrow_kv() && !append; }
+  bool can_have_gradients() const {
+    return !paged() && !has_narrow_kv() && !append && !slot_lists && merge_parts == 0;
+  }
   /// Whether marks in V can show which keys a row used.
-  bool can_show_weights() const { return !paged() && !has_narrow_kv() && latent == 0; }
+  bool can_show_weights() const { return !paged() && !has_narrow_kv() && latent == 0 && merge_parts == 0; }
   /// K and V reach the kernel in 8 bits or fewer.
   bool has_narrow_kv() const { return is_scaled(dtype) || !kv_dtype.empty(); }
   /// The type of K and V, if they are in fp8 under a wider Q.
@@ -143,11 +147,12 @@ struct Problem {
 struct Option;
 extern const Option kCausal, kWindow, kAlign, kDiagonal, kChunk, kMaskMod, kScale, kScoreMod, kSoftcap, kBias,
     kBooleanMask, kBiasGradient, kAlibi, kSinks, kSinkGradient, kDropout, kBackward, kLseBase, kKvHeadOrder,
-    kMaskInverted, kLatent, kKvDtype, kAppend, kComputes;
+    kMaskInverted, kLatent, kKvDtype, kAppend, kComputes, kSlotLists, kBlockLists, kMergeParts;
 inline constexpr std::array kOptions{
-    &kCausal,   &kWindow,  &kAlign,       &kDiagonal,     &kChunk,  &kMaskMod, &kScale,        &kScoreMod,
-    &kSoftcap,  &kBias,    &kBooleanMask, &kBiasGradient, &kAlibi,  &kSinks,   &kSinkGradient, &kDropout,
-    &kBackward, &kLseBase, &kKvHeadOrder, &kMaskInverted, &kLatent, &kKvDtype, &kAppend,       &kComputes};
+    &kCausal,       &kWindow,  &kAlign,    &kDiagonal,    &kChunk,        &kMaskMod,      &kScale,
+    &kScoreMod,     &kSoftcap, &kBias,     &kBooleanMask, &kBiasGradient, &kAlibi,        &kSinks,
+    &kSinkGradient, &kDropout, &kBackward, &kLseBase,     &kKvHeadOrder,  &kMaskInverted, &kLatent,
+    &kKvDtype,      &kAppend,  &kComputes, &kSlotLists,   &kBlockLists,   &kMergeParts};
 
 struct SequenceChoice {
   int64_t index;  ///< In the problem as it is.

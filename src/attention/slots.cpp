@@ -60,33 +60,6 @@ std::vector<RowBlock> blocks(const Problem& problem, Role role, bool wanted) {
   return found;
 }
 
-}  // namespace
-
-std::vector<int64_t> freed_keys(const Problem& problem) {
-  std::vector<int64_t> freed(problem.batch);
-  if (!problem.paged() || problem.window_left < 0) return freed;
-  const BandRule band = lower(problem).band;
-  for (int64_t i = 0; i < problem.batch; ++i) {
-    const Sequence s = problem.sequence(i);
-    freed[i] = band.of(s.q_len, s.kv_len).keys_of({0, s.q_len}).begin / problem.page_size * problem.page_size;
-  }
-  return freed;
-}
-
-bool is_appended(const Problem& problem, const Dims& at) {
-  const int64_t width = problem.pages_per_sequence();
-  for (int64_t i = 0; i < problem.batch; ++i) {
-    const Sequence s = problem.sequence(i);
-    if (!problem.paged() && i == at[kBatch]) return at[kRow] >= s.kv_len - s.q_len && at[kRow] < s.kv_len;
-    for (int64_t key = s.kv_len - s.q_len; problem.paged() && key < s.kv_len; ++key) {
-      if (key % problem.page_size == at[kRow] &&
-          problem.block_table[i * width + key / problem.page_size] == at[kBatch])
-        return true;
-    }
-  }
-  return false;
-}
-
 bool appends_to_shared_page(const Problem& problem) {
   if (!problem.paged()) return false;
   std::map<int32_t, int> users;
@@ -100,6 +73,57 @@ bool appends_to_shared_page(const Problem& problem) {
     }
   }
   return std::ranges::any_of(written, [&](int32_t page) { return users[page] > 1; });
+}
+
+}  // namespace
+
+std::vector<int64_t> freed_keys(const Problem& problem) {
+  std::vector<int64_t> freed(problem.batch);
+  if (!problem.paged() || problem.window_left < 0) return freed;
+  const BandRule band = lower(problem).band;
+  for (int64_t i = 0; i < problem.batch; ++i) {
+    const Sequence s = problem.sequence(i);
+    freed[i] = band.of(s.q_len, s.kv_len).keys_of({0, s.q_len}).begin / problem.page_size * problem.page_size;
+  }
+  return freed;
+}
+
+std::pair<int64_t, int64_t> place_of_key(const Problem& problem, int64_t sequence, int64_t key) {
+  if (problem.paged()) {
+    return {problem.block_table[sequence * problem.pages_per_sequence() + key / problem.page_size],
+            key % problem.page_size};
+  }
+  const Sequence s = problem.sequence(sequence);
+  return {s.kv_batch, s.kv_begin + key};
+}
+
+std::vector<NewRun> new_runs(const Problem& problem) {
+  std::vector<NewRun> runs;
+  for (int64_t i = 0; i < problem.batch; ++i) {
+    const Sequence s = problem.sequence(i);
+    for (int64_t row = 0; row < s.q_len; row += runs.back().given.rows) {
+      const auto [batch, first] = place_of_key(problem, i, s.kv_len - s.q_len + row);
+      const int64_t rows = std::min(s.q_len - row, problem.paged() ? problem.page_size - first : s.q_len);
+      runs.push_back({{s.q_batch, 1, s.q_begin + row, rows}, {batch, 1, first, rows}});
+    }
+  }
+  return runs;
+}
+
+std::optional<std::string> obstacle_to_appending(const Problem& problem) {
+  if (!problem.cu_seqlens_k.empty()) return "packed keys are no cache";
+  for (int64_t i = 0; i < (problem.ragged() ? problem.batch : 1); ++i) {
+    if (const Sequence s = problem.sequence(i); s.q_len > s.kv_len) return "each query brings a key";
+  }
+  if (appends_to_shared_page(problem)) return "a page that is written belongs to one sequence";
+  return std::nullopt;
+}
+
+bool is_appended(std::span<const NewRun> runs, const Dims& at) {
+  return std::ranges::any_of(runs, [&](const NewRun& run) {
+    return at[kBatch] == run.cached.batch && at[kRow] >= run.cached.row &&
+           at[kRow] < run.cached.row + run.cached.rows;
+  });
 }
 
 std::vector<RowBlock> live_blocks(const Problem& problem, Role role) { return blocks(problem, role, true); }

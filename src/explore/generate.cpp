@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "attention/coding.hpp"
+
 namespace attn {
 namespace {
 
@@ -68,6 +70,27 @@ void move_to_edges(Problem& p, const Space& space, Random& random) {
       {random.pick(space.head_dims), random.pick(space.head_dims), random.pick(space.head_dims)}, {}, twos);
 }
 
+bool is_insisted_on(const Option& option, const Space& space) {
+  return space.abilities.requires_that(option.need) ||
+         std::ranges::any_of(space.pins.settings_of(option),
+                             [&](const Setting& pinned) { return option.is_on(pinned.holder); });
+}
+
+/// A form that was only drawn gives way to what is pinned.
+void settle_forms(Problem& p, const Space& space) {
+  for (const Option* option : kOptions) {
+    if (!option->has_room(p) && is_insisted_on(*option, space)) option->make_room(p);
+  }
+  for (const Option* option : kOptions) {
+    if (!option->has_room(p)) option->turn_off(p);
+  }
+  // A user's mask function may have an edge at any key.
+  if (!space.pins.settings_of(kMaskMod).empty()) {
+    p.list_rows = space.abilities.limits.list_rows;
+    p.list_keys = space.abilities.limits.list_keys;
+  }
+}
+
 void draw_options(Problem& p, const Space& space, const Probe& probe, Random& random) {
   const Abilities& abilities = space.abilities;
   const auto on = [&](uint64_t feature, int chance) {
@@ -87,6 +110,20 @@ void draw_options(Problem& p, const Space& space, const Probe& probe, Random& ra
       option->turn_on(p, random);
   }
   if ((p.bias || p.mask_mod) && !p.diagonal && !space.always_causal && random.percent(70)) p.causal = false;
+}
+
+/// A plug-in's other ways to take a call.
+void draw_forms(Problem& p, const Space& space, const Probe& probe, Random& random) {
+  if (!space.codings.empty() && random.percent(space.abilities.backward ? 6 : 30))
+    use_coding(p, random.pick(space.codings));
+  std::vector<const Option*> forms;
+  for (const Option* option : kOptions) {
+    if (option->make_room == nullptr || !space.abilities.has(option->feature)) continue;
+    if (is_insisted_on(*option, space)) return option->turn_on(p, random);
+    forms.push_back(option);
+  }
+  if (!forms.empty() && (probe.wants & ATTN_DROPOUT) == 0 && random.percent(10))
+    random.pick(forms)->turn_on(p, random);
 }
 
 Packing draw_packing(const Space& space, const Probe& probe, Random& random) {
@@ -142,12 +179,14 @@ void complete(Problem& p, const Packing& packing, const Space& space, Random& ra
   const DType drawn = p.dtype;
   keep_within(space.abilities, p);
   space.pins.apply_to(p, random.next());
+  settle_forms(p, space);
   if (is_scaled(p.dtype) && space.pins.settings_of(kKvDtype).empty()) p.kv_dtype.clear();
   if (p.bias == drawn) p.bias = p.dtype_of(Role::out);
   if (!space.pins.kv_lens.empty() && space.pins.shapes.empty() &&
       space.abilities.requires_that(ATTN_NEEDS_SAME_LENGTH))
     p.q_len = p.kv_len;
   if (packing.ragged()) p.bias.reset();
+  if (packing.keys && !is_insisted_on(kAppend, space)) p.append = false;
   pack(p, packing, space.abilities, random);
   p.backward = p.backward && p.can_have_gradients();
 }
@@ -169,6 +208,7 @@ Trial draw_case(const Space& space, const Probe& probe, double most_work, Random
   if (probe.at_edges) move_to_edges(p, space, random);
   if (!space.pins.dtypes.empty()) p.dtype = random.pick(space.pins.dtypes);
   draw_options(p, space, probe, random);
+  draw_forms(p, space, probe, random);
   const Packing packing = draw_packing(space, probe, random);
   if (packing.page_size > 0 && !packing.queries) {
     p.q_len = std::min(p.q_len,

@@ -4,6 +4,7 @@
 #include <functional>
 #include <utility>
 
+#include "attention/coding.hpp"
 #include "explore/generate.hpp"
 #include "explore/questions.hpp"
 
@@ -42,6 +43,7 @@ class Bases {
       const auto distance = [](int64_t size) { return std::abs(size - 192); };
       if (!space_.head_dims.empty()) p.head_dim = p.v_dim = std::ranges::min(space_.head_dims, {}, distance);
     });
+    add_forms(1);
     return std::exchange(problems_, {});
   }
 
@@ -52,6 +54,7 @@ class Bases {
     add([&](Problem& p) { make_simple(p), set_lengths(p, 65, 193); });
     add_options();
     add_packings(0);
+    add_forms(space_.codings.size());
     for (const auto& pair : space_.dim_pairs)
       add([&](Problem& p) { thin(p), p.head_dim = pair[0], p.v_dim = pair[1]; });
     for (const int64_t size : space_.head_dims)
@@ -128,6 +131,21 @@ class Bases {
       add_cache(three, {.queries = true, .page_size = space_.page_sizes[0]});
     if (abilities_.has(ATTN_SEQUSED))
       add_cache(three, {.queries = needs_varlen, .keys = needs_varlen, .used_keys = true});
+  }
+
+  /// Each form that a plug-in declares, and so many formats of codes. Those on a cache get pages if it has
+  /// them.
+  void add_forms(size_t formats) {
+    std::optional<Packing> cache;
+    if (!space_.page_sizes.empty() && space_.pins.shapes.empty())
+      cache = {.queries = abilities_.requires_that(ATTN_NEEDS_VARLEN), .page_size = space_.page_sizes[0]};
+    for (const std::string& format :
+         std::span(space_.codings).first(std::min(formats, space_.codings.size())))
+      add([&](Problem& p) { set_lengths(p, 3, 97), use_coding(p, format); }, cache);
+    for (const Option* option : kOptions) {
+      if (option->make_room == nullptr || !abilities_.has(option->feature)) continue;
+      add([&](Problem& p) { p.batch = 3, option->usual(p); }, option == &kSlotLists ? cache : std::nullopt);
+    }
   }
 
   void make_simple(Problem& p) const { p.causal = space_.always_causal, p.kv_heads = p.heads; }

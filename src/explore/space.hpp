@@ -19,6 +19,7 @@ struct Space {
   std::vector<int64_t> head_dims;
   std::vector<std::array<int64_t, 2>> dim_pairs;  ///< Where Q and V differ.
   std::vector<int64_t> page_sizes;
+  std::vector<std::string> codings;  ///< Of a cache, for a plug-in that takes codes.
   bool decodes = false;           ///< It takes one query against many keys, whatever its multiple of lengths.
   int64_t longest_q = 0;          ///< If not 0, it takes only short queries.
   int64_t backward_multiple = 1;  ///< Of the lengths for which it gives gradients.

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "attention/coding.hpp"
 #include "attention/index_check.hpp"
 #include "core/text.hpp"
 #include "explore/conventions.hpp"
@@ -200,9 +201,17 @@ class Surveyor {
     keep_if(ATTN_SEQUSED, packed({.queries = packs, .keys = packs, .used_keys = true}));
   }
 
+  void survey_codings() {
+    if (!space_.abilities.has(ATTN_KV_CODES)) return;
+    for (const std::string& format : usual_codings()) {
+      if (takes([&](Problem& p) { use_coding(p, format); }, false)) space_.codings.push_back(format);
+    }
+  }
+
   void survey_one_by_one() {
     survey_lengths();
     survey_options();
+    survey_codings();
     survey_sizes();
   }
 

@@ -34,6 +34,7 @@ struct SavedCase {
   /// are.
   Tensors tensors;
   Tensors backward_inputs;  ///< Q, K, V and others as the backward pass saw them, when dumped apart.
+  Tensors caches_after;     ///< K and V as a call that appends left them, where they were saved.
   PerRole<Origin> origins;
   std::vector<OtherResult> other_results;
   std::vector<std::string> unknown_options;  ///< Entries that are set, and could change the right result.

@@ -60,7 +60,8 @@ bool collect(const Problem& problem, const TensorView& out, int64_t first_marked
 
 std::optional<std::string> obstacle_to_reading(const Trial& trial, const Tensors& staged) {
   const Problem& problem = trial.problem();
-  if (!problem.can_show_weights()) return "a mask cannot be read out of paged, latent or quantised attention";
+  if (!problem.can_show_weights())
+    return "a mask cannot be read out of paged, latent, quantised or merged attention";
   if (count_of(problem.shape_of(Role::dropout_keep)) > 1 << 26)
     return "a mask of over 2^26 elements is not read out";
   const TensorView& v = staged[Role::v];

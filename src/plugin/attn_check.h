@@ -38,6 +38,12 @@ enum {
   ATTN_F64 = 6,
   ATTN_E5M2 = 7
 };
+/* Only the codes and scales of a cache have these. Each element is a byte. */
+enum {
+  ATTN_I8 = 64,
+  ATTN_E2M1_PAIR = 65, /* Two fp4 codes, the low nibble first. Sizes and strides count pairs. */
+  ATTN_E8M0 = 66       /* 2^(byte - 127); 255 is NaN. */
+};
 enum { ATTN_CPU = 0, ATTN_CUDA = 1 };
 enum { ATTN_FORWARD = 0, ATTN_BACKWARD = 1 };
 enum { ATTN_OUT = 0, ATTN_LSE = 1, ATTN_DQ = 2, ATTN_DK = 3, ATTN_DV = 4, ATTN_DBIAS = 5, ATTN_DSINKS = 6 };
@@ -77,6 +83,14 @@ enum {
   ATTN_KV_DTYPE = 1 << 29, /* K and V may be in fp8, with their descale factors, under a wider Q. */
   ATTN_APPEND = 1 << 30
 };
+/* Further bits, for which an enumeration of C has no room. */
+#define ATTN_NEW_ROWS (UINT64_C(1) << 31)     /* With ATTN_APPEND: AttnCall.k_new, v_new and new_slots */
+#define ATTN_KV_CODES (UINT64_C(1) << 32)     /* With ATTN_KV_DTYPE: AttnCall.k_scales and v_scales */
+#define ATTN_SLOT_LISTS (UINT64_C(1) << 33)   /* AttnCall.slot_lists */
+#define ATTN_BLOCK_LISTS (UINT64_C(1) << 34)  /* AttnCall.block_lists */
+#define ATTN_LIST_COUNTS (UINT64_C(1) << 35)  /* Lanes past a list's count may name keys. Otherwise -1. */
+#define ATTN_LIST_PADDING (UINT64_C(1) << 36) /* Lanes before the count may hold -1, and be in any order. */
+#define ATTN_MERGE (UINT64_C(1) << 37)        /* AttnCall.merge_parts */
 
 /* Bits of AttnInfo.needs. Calls that break one are never made. */
 enum {
@@ -87,7 +101,10 @@ enum {
   ATTN_NEEDS_PAGED = 1 << 4,
   ATTN_NEEDS_ROW_MAJOR_HEADS = 1 << 5, /* "Contiguous" means (batch, row, head, column) order. */
   ATTN_NEEDS_LATENT = 1 << 6,
-  ATTN_NEEDS_APPEND = 1 << 7
+  ATTN_NEEDS_APPEND = 1 << 7,
+  ATTN_NEEDS_SLOT_LISTS = 1 << 8,
+  ATTN_NEEDS_BLOCK_LISTS = 1 << 9,
+  ATTN_NEEDS_MERGE = 1 << 10
 };
 
 /* A borrowed view. The axes are always (batch, head, row, column); strides count elements and may be 0. */
@@ -190,11 +207,37 @@ typedef struct AttnCall {
   const AttnFunction* score_mod;
   int64_t chunk;  /* Unless 0, query i sees only keys j with floor(j / chunk) = floor((i + d) / chunk). */
   int64_t latent; /* Unless 0, it equals v_dim, and v is a view of so many leading columns of k. */
-  /* The cache's format as --kv-dtype spells it, or NULL. Only a Python function is given others than fp8. */
+  /* The cache's format as --kv-dtype spells it, or NULL. It is "fp8" or "e5m2" unless `k_scales` is set. */
   const char* kv_dtype;
-  /* The last keys of each sequence, one for each query, are new. They are in k and v already: a wrapper takes
-   * them out and spoils their slots, and after its kernel's call k and v must be as they were. */
+  /* The last keys of each sequence, one for each query, are new, and the lengths count them. Without
+   * ATTN_NEW_ROWS they are in k and v already: a wrapper takes them out and spoils their slots. Either way,
+   * the call must leave the old rows with the new ones in k and v, and change no other slot. */
   int32_t append;
+
+  /* Unless 0, q, k and v are NULL, and the call merges so many partial results into out and lse. */
+  int64_t merge_parts;
+  const AttnTensor* part_out; /* As out, with the batch entries of one part after those of the one before. */
+  const AttnTensor* part_lse; /* As lse, likewise. Where a part has no key, it is -inf and part_out is 0. */
+
+  /* Slot s of k or v is row s % size[2] of page or batch entry s / size[2]. Tables of int32 are dense. */
+  const AttnTensor* k_new;     /* As q, with kv_heads heads and the dtype of k. Its slots in k hold NaN. */
+  const AttnTensor* v_new;     /* Likewise, with v_dim columns. */
+  const AttnTensor* new_slots; /* As q, with 1 head and 1 column; int32. -1 for a row of no sequence. */
+
+  /* With these, k and v hold codes, and an element is its code times its scale times the global scale. They
+   * are as k and v, with one column for each block. An axis that shares its scales has a stride of 0. */
+  const AttnTensor* k_scales; /* fp32; ATTN_E8M0 for mxfp8 and mxfp4; ATTN_E4M3 for nvfp4. */
+  const AttnTensor* v_scales;
+  double k_global_scale, v_global_scale; /* 1, but for nvfp4. */
+
+  /* (batch, 1, 1, lanes) int32. Each sequence has at most one query, which sees just these slots.
+   * cu_seqlens_k, seqused_k and block_table are NULL. */
+  const AttnTensor* slot_lists;
+  /* (batch, heads, lists, lanes) int32, in the place of mask_mod. Row i of a sequence has list i / list_rows,
+   * and entry n shows it the list_keys keys from n * list_keys on, unless another option hides them. */
+  const AttnTensor* block_lists;
+  const AttnTensor* list_counts; /* As either, with 1 column: the lanes that count. */
+  int64_t list_rows, list_keys;
 } AttnCall;
 
 /* Zeroed by attn-check and filled by `describe`. A limit left at 0 is no limit. */
@@ -209,7 +252,8 @@ typedef struct AttnInfo {
   int64_t length_multiple;
   int64_t head_dim_multiple;
   int64_t max_head_dim;
-  const char* const* variants; /* "name: what it is" for each variant, then NULL. May be NULL. */
+  const char* const* variants;  /* "name: what it is" for each variant, then NULL. May be NULL. */
+  int64_t list_rows, list_keys; /* The only ones that it takes in block lists. */
 } AttnInfo;
 
 typedef struct AttnKernel {

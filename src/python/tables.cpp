@@ -69,6 +69,7 @@ json option_rows() {
     rows[option->name] = {
         {"form", kForms.at(static_cast<size_t>(option->form()))},
         {"feature", option->feature},
+        {"need", option->need},
         {"tensor", option->tensor && option->form() == Option::Form::none ? name_of(*option->tensor) : ""}};
   }
   return rows;

@@ -150,6 +150,19 @@ std::string fault_of(const Finding& finding, const Trigger& trigger, bool fatal)
   return finding.code == Code::non_finite_output ? finding.tensor + " holds NaN or Inf" : "";
 }
 
+/// The tensors of a form that have the guard of the blamed one.
+const char* guarded_alike(const Problem& problem, const Trigger& trigger) {
+  if (!trigger.blamed || trigger.blamed->tensors.empty() || trigger.blamed->trait < Trait::guard_after ||
+      trigger.blamed->trait > Trait::read_only)
+    return nullptr;
+  const Role role = trigger.blamed->tensors[0];
+  if (has_key_rows(role) && problem.is_coded()) return "scales";
+  if (role != Role::q) return nullptr;
+  if (problem.merge_parts > 0) return "partial results";
+  if (problem.slot_lists || problem.block_lists) return "lists and counts";
+  return problem.append ? "new rows and their slots" : nullptr;
+}
+
 std::string needs_line(const Trial& trial, const Trigger& trigger) {
   std::vector<std::string> irrelevant;
   irrelevant.reserve(trigger.irrelevant.size() + trigger.irrelevant_sizes.size());
@@ -192,6 +205,10 @@ void word_trigger(Finding& finding, const Trial& trial, const Trigger& trigger, 
     finding.message = fault;
   }
   if (trigger.blamed) std::erase_if(finding.notes, [](const Note& note) { return note.label == "note"; });
+  if (const char* others = guarded_alike(trial.problem(), trigger))
+    finding.notes.push_back(
+        {"also",
+         fmt::format("a plug-in's {} are guarded with that tensor, and may be what it reaches", others)});
   if (const auto conditions = conditions_of(trial, trigger, true); !conditions.empty())
     finding.message += ", with " + listed(conditions);
   if (const std::string line = needs_line(trial, trigger); !line.empty())

@@ -95,12 +95,16 @@ AttnCall CallArguments::describe(const Trial& trial, const Tensors& tensors, con
   for (const Role role : kRoles) {
     const TensorView& view = tensors[role];
     if (!view || rule_of(role).in_call < 0) continue;
-    AttnTensor& tensor = tensors_[role] = {sizeof(AttnTensor), view.data, static_cast<int32_t>(view.dtype)};
-    std::ranges::copy(view.size, tensor.size);
-    std::ranges::copy(view.stride, tensor.stride);
-    put<const AttnTensor*>(call, rule_of(role).in_call, &tensor);
+    put<const AttnTensor*>(call, rule_of(role).in_call, &(tensors_[role] = passed_as(view)));
   }
   return call;
+}
+
+AttnTensor passed_as(const TensorView& view) {
+  AttnTensor tensor{sizeof(AttnTensor), view.data, static_cast<int32_t>(view.dtype)};
+  std::ranges::copy(view.size, tensor.size);
+  std::ranges::copy(view.stride, tensor.stride);
+  return tensor;
 }
 
 bool is_unwanted(const Trial& trial, Role role) {

@@ -25,6 +25,7 @@ class CallArguments {
   PerRole<AttnTensor> tensors_;
 };
 
+AttnTensor passed_as(const TensorView& view);
 /// Whether the role is the gradient of one of the trial's frozen inputs.
 bool is_unwanted(const Trial& trial, Role role);
 

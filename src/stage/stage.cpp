@@ -31,6 +31,7 @@ Extent extent_of(const TensorView& view) {
 void Stage::set(const Trial& trial, Variation variation) {
   device_.synchronize();
   set_aside_held();
+  forms_.forget();
   variation_ = variation;
   placements_ = trial.placements;
   surroundings_ = static_cast<uint8_t>(trial.poison[Area::surroundings]);
@@ -99,7 +100,7 @@ void Stage::place(const Trial& trial, const std::vector<Role>& sharing) {
   const Role first = sharing[0];
   const TensorView& view = tensors_[first];
   Extent extent = sharing.size() == 1 ? extent_of(view) : Extent{.block_bytes = end - begin};
-  extent.margin = kPage + 128 * view.stride[kRow] * size_of(view.dtype);  // A tile of rows too many.
+  extent.margin = margin_for(view);
   extent.misalignment = begin % kPage + variation_.shift * kPage;
   extent.alignment = alignment_;
   for (const Role role : sharing) extent.guard = std::max(extent.guard, placements_[role].guard);
@@ -135,6 +136,7 @@ void Stage::set_read_only(bool read_only) {
   for (const Role role : kRoles) {
     if (in_use_[role] && is_input(role) && placements_[role].read_only) region(role).set_read_only(read_only);
   }
+  forms_.set_read_only(read_only);
 }
 
 std::optional<Finding> Stage::find_stray_write(std::span<const Role> roles) {
@@ -146,20 +148,16 @@ std::optional<Finding> Stage::find_stray_write(std::span<const Role> roles) {
   const std::vector<std::optional<StrayWrite>> writes = Region::find_stray_writes(device_, regions);
   for (size_t i = 0; i < used.size(); ++i) {
     const Role role = used[i];
-    Finding finding{.code = Code::out_of_bounds, .tensor = std::string(name_of(role))};
-    if (const auto& write = writes[i]) {
-      finding.message = fmt::format("the kernel writes {} of {}", describe(*write), finding.tensor);
-      finding.key = write->distance > 0 ? "end" : "start";
-      return finding;
-    }
+    if (const auto& write = writes[i]) return finding_for(*write, name_of(role), name_of(role));
     if (const int64_t bytes = is_output(role) ? count_writes_in_gaps(role) : 0) {
-      finding.message = fmt::format("the kernel writes {} between the elements of {}", counted(bytes, "byte"),
-                                    finding.tensor);
-      finding.key = "gaps";
-      return finding;
+      return Finding{.code = Code::out_of_bounds,
+                     .message = fmt::format("the kernel writes {} between the elements of {}",
+                                            counted(bytes, "byte"), name_of(role)),
+                     .tensor = std::string(name_of(role)),
+                     .key = "gaps"};
     }
   }
-  return std::nullopt;
+  return forms_.find_write();
 }
 
 int64_t Stage::count_writes_in_gaps(Role role) {
@@ -178,5 +176,14 @@ std::string describe(const StrayWrite& write) {
                      skipped == 0 ? "" : fmt::format(", beginning {}", counted(skipped, "byte")),
                      write.distance > 0 ? "past the end" : "before the start");
 }
+
+Finding finding_for(const StrayWrite& write, std::string_view name, std::string_view tensor) {
+  return {.code = Code::out_of_bounds,
+          .message = fmt::format("the kernel writes {} of {}", describe(write), name),
+          .tensor = std::string(tensor),
+          .key = write.distance > 0 ? "end" : "start"};
+}
+
+int64_t margin_for(const TensorView& view) { return kPage + 128 * view.stride[kRow] * size_of(view.dtype); }
 
 }  // namespace attn

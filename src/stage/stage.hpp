@@ -1,5 +1,6 @@
 #pragma once
 
+#include "stage/forms/forms.hpp"
 #include "stage/inputs.hpp"
 #include "stage/region.hpp"
 #include "trial/finding.hpp"
@@ -18,7 +19,8 @@ class Stage {
       : device_(device),
         alignment_(std::max<int64_t>(alignment, 16)),
         exact_(exact),
-        is_held_(std::move(is_held)) {}
+        is_held_(std::move(is_held)),
+        forms_(device, alignment_, exact) {}
   /// With memory of its own.
   Stage make_another() const { return {device_, alignment_, exact_, is_held_}; }
 
@@ -34,11 +36,15 @@ class Stage {
   const Tensors& tensors() const { return tensors_; }
   InputWriter& inputs() { return inputs_; }
 
+  /// Gives the call the tensors of its forms, if it has any.
+  void hand_over(const Trial& trial, const Abilities& abilities, AttnCall& call) {
+    forms_.hand_over(trial, abilities, tensors_, call);
+  }
   void poison_results(std::span<const Role> roles, uint8_t byte);
   std::span<std::byte> place_workspace(int64_t bytes, uint8_t byte);
   /// Applies to the inputs whose placement asks for it.
   void set_read_only(bool read_only);
-  /// Looks around each of these tensors, and between the elements of results.
+  /// Looks around each of these tensors, between the elements of results, and at the tensors of the forms.
   std::optional<Finding> find_stray_write(std::span<const Role> roles);
 
  private:
@@ -56,6 +62,7 @@ class Stage {
   int64_t alignment_;
   bool exact_;
   IsHeld is_held_;
+  Forms forms_;
   std::vector<Region> held_;
   std::vector<Buffer> never_freed_;  ///< So that an address in a sanitizer's report belongs to one trial.
   InputWriter inputs_;
@@ -70,5 +77,9 @@ class Stage {
 
 /// "3 bytes past the end", for a message.
 std::string describe(const StrayWrite& write);
+/// The message speaks of `name`, and the finding is about `tensor`.
+Finding finding_for(const StrayWrite& write, std::string_view name, std::string_view tensor);
+/// The bytes to poison on each side: a tile of rows too many.
+int64_t margin_for(const TensorView& view);
 
 }  // namespace attn

@@ -125,6 +125,11 @@ constexpr Rule kRules[] = {
                return rule_of(trait).is_of_call() || found.failure.is_needed(trait);
              });
     },
+    // A kernel that attends to slots outside its list meets their poison too.
+    [](const Side& found, const Side& known) {
+      return found.failure.blamed() == Trait::poisoned_slots && found.failure.trial.problem().slot_lists &&
+             known.failure.trial.problem().slot_lists && strikes(known, found);
+    },
     // An offset that wraps lands on other elements or between them, and only we leave the gaps unmapped.
     [](const Side& found, const Side& known) {
       return found.failure.blamed() == Trait::far_offset && known.failure.blamed() == Trait::far_offset &&

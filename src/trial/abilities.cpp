@@ -155,27 +155,45 @@ Reason broken_by_coding(const Abilities& a, const Trial& trial) {
   const Problem& p = trial.problem();
   const std::optional<Coding> coding = coding_of(p);
   if (!coding) return std::nullopt;
-  if (!a.is_function) return fmt::format("only a Python function can be given a cache in {}", p.kv_dtype);
+  if (!a.is_function && !a.has(ATTN_KV_CODES))
+    return fmt::format("the kernel does not declare a cache of codes, as {} is", p.kv_dtype);
   if (coding->block > 0 && (p.head_dim % coding->block != 0 || p.v_dim % coding->block != 0))
     return fmt::format("head sizes must be multiples of {}", coding->block);
   if (p.append) return "nothing is appended to a cache of codes";
   if (trial.subject.nan && trial.subject.nan->role != Role::q) return "codes hold no NaN";
-  const bool is_placed = trial.placements[Role::k] != Placement{} || trial.placements[Role::v] != Placement{};
-  return is_placed ? Reason("codes lie in memory of their own") : std::nullopt;
+  for (const Role role : {Role::k, Role::v}) {
+    const Placement& place = trial.placements[role];
+    const Placement guarded{.guard = place.guard, .read_only = place.read_only};
+    if (place != (a.is_function ? Placement{} : guarded)) return "codes lie in memory of their own";
+    const int64_t bytes = p.shape_of(role)[kColumn] / (coding->codes == Coding::Codes::e2m1 ? 2 : 1);
+    if (a.alignment > 0 && bytes % a.alignment != 0)
+      return fmt::format("rows of codes must be multiples of {} bytes", a.alignment);
+  }
+  return std::nullopt;
 }
 
-Reason broken_by_appending(const Abilities& a, const Trial& trial) {
+Reason broken_by_appending(const Trial& trial) {
   const Problem& p = trial.problem();
-  if (!p.append)
-    return a.requires_that(ATTN_NEEDS_APPEND) ? Reason("the kernel always appends") : std::nullopt;
-  if (!p.cu_seqlens_k.empty()) return "packed keys are no cache";
-  if (any_sequence(p, [](const Sequence& s) { return s.q_len > s.kv_len; })) return "each query brings a key";
+  if (!p.append) return std::nullopt;
   for (const Role role : {Role::k, Role::v}) {
     const Placement& place = trial.placements[role];
     if (place.read_only || place.broadcast != 0 || (place.packed && trial.placements[Role::q].packed))
       return "a cache that is written must have memory of its own";
   }
-  return appends_to_shared_page(p) ? Reason("a page that is written belongs to one sequence") : std::nullopt;
+  return obstacle_to_appending(p);
+}
+
+Reason broken_by_forms(const Abilities& a, const Problem& p) {
+  for (const Option* option : kOptions) {
+    if (a.requires_that(option->need) && !option->is_on(p))
+      return fmt::format("the kernel takes no call without {}", option->noun);
+    if (!option->has_room(p))
+      return fmt::format("the call has more queries or options than go with {}", option->noun);
+  }
+  // The host asks the mask function about every pair.
+  if (p.block_lists && count_of(p.shape_of(Role::dropout_keep)) > 1 << 26)
+    return "lists of blocks are made for at most 2^26 pairs";
+  return std::nullopt;
 }
 
 Reason broken_by_calling(const Abilities& a, const Trial& trial) {
@@ -225,7 +243,11 @@ Abilities abilities_of(const AttnKernel& kernel) {
                       .length_multiple = info.length_multiple,
                       .head_dim_multiple = info.head_dim_multiple,
                       .max_head_dim = info.max_head_dim,
-                      .backward = kernel.backward != nullptr};
+                      .backward = kernel.backward != nullptr,
+                      .limits = {.list_rows = info.list_rows, .list_keys = info.list_keys}};
+  // A merge never sees a mask, which only leaves some of its parts empty.
+  if (abilities.requires_that(ATTN_NEEDS_MERGE))
+    abilities.features |= ATTN_CAUSAL | ATTN_WINDOW | ATTN_BOTTOM_RIGHT;
   for (const char* const* variant = info.variants; variant != nullptr && *variant != nullptr; ++variant) {
     abilities.variants.emplace_back(*variant);
   }
@@ -292,9 +314,11 @@ void keep_within(const Abilities& abilities, Problem& problem) {
   problem.shared_descales = limits.no_descales || limits.one_descale;
   problem.shared_slopes = limits.head_slopes;
   problem.narrow_parameters = limits.same_dtype;
-  problem.list_rows = limits.list_rows;
-  problem.list_keys = limits.list_keys;
-  problem.append = problem.append || abilities.requires_that(ATTN_NEEDS_APPEND);
+  if (limits.list_rows > 0) problem.list_rows = limits.list_rows;
+  if (limits.list_keys > 0) problem.list_keys = limits.list_keys;
+  for (const Option* option : kOptions) {
+    if (abilities.requires_that(option->need) && !option->is_on(problem)) option->usual(problem);
+  }
 }
 
 uint64_t features_of(const Problem& problem) {
@@ -321,7 +345,8 @@ Reason broken_limit(const Abilities& abilities, const Trial& trial) {
   if (Reason reason = broken_by_sizes(abilities, trial.problem())) return reason;
   if (Reason reason = broken_by_requirement(abilities.limits, trial)) return reason;
   if (Reason reason = broken_by_coding(abilities, trial)) return reason;
-  if (Reason reason = broken_by_appending(abilities, trial)) return reason;
+  if (Reason reason = broken_by_appending(trial)) return reason;
+  if (Reason reason = broken_by_forms(abilities, trial.problem())) return reason;
   const Trial contiguous{.subject = {trial.problem()}, .natural_order = abilities.natural_order()};
   for (const Role role : kStrided) {
     if (!has_own_memory(trial.problem(), role)) continue;

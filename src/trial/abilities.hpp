@@ -59,7 +59,8 @@ void add_requirement(Abilities& abilities, const std::string& item);
 
 /// Lets more heads share each KV head, if there are too many of those.
 void share_heads_within(const Limits& limits, Problem& problem);
-/// Cuts the sizes down to the limits, and gives V and the small tensors their form. Call it before packing.
+/// Cuts the sizes down to the limits, turns on what the kernel needs, and gives V and the small tensors their
+/// form. Call it before packing.
 void keep_within(const Abilities& abilities, Problem& problem);
 
 /// The feature bits that a problem calls for.

@@ -65,14 +65,14 @@ def test_a_kernel_may_declare_that_it_leaves_the_cache_alone(monkeypatch):
 @pytest.mark.parametrize(
     ("kernel", "kv_dtype", "words"),
     [
-        ("cpu", "int8", "only a Python function"),
+        ("torch:math", "int8", "does not declare"),
         (f"{cache_kernels.__file__}:whole", "int8", "int8:tensor"),
         (f"{cache_kernels.__file__}:blocks", None, "name their format"),
     ],
 )
 def test_a_kernel_in_another_format_is_no_pass_and_no_error(kernel, kv_dtype, words):
     report = attn_check.audit(
-        kernel, kv_dtype=kv_dtype, device="cpu", axes="bshd" * (kernel != "cpu") or None, **QUICK
+        kernel, kv_dtype=kv_dtype, device="cpu", axes="bshd" * (kernel != "torch:math") or None, **QUICK
     )
     assert report.verdict == "inconclusive" and words in str(report)
 

@@ -53,13 +53,16 @@ CONVENTIONS = {
     "mask_inverted": "mask",
     "computes": "q",
 }
+WAYS_OF_CALLING = [name for name, rule in OPTIONS.items() if rule.need]
 
 
 def computed(keywords):
     """The whole call, with its results."""
     case = dict(q=Q, k=K, v=V, align="bottom-right") | keywords
     wanted = [name for name, value in keywords.items() if value is None]
-    given = {name: x for name, x in case.items() if name not in (*CONVENTIONS, *wanted, "dout", "append")}
+    given = {
+        name: x for name, x in case.items() if name not in (*CONVENTIONS, *WAYS_OF_CALLING, *wanted, "dout")
+    }
     leaves = [
         given.__setitem__(name[1:], given[name[1:]].clone().requires_grad_()) or given[name[1:]]
         for name in wanted
@@ -75,14 +78,14 @@ def computed(keywords):
     return case | dict(zip(wanted, gradients, strict=True)) | dict(out=out.detach(), lse=lse)
 
 
-def test_appending_is_kept_by_a_case_file_and_changes_no_result():
-    """It is a way of calling, which test_cache_forms.py follows through binding, shrinking and scripts."""
-    case = computed(dict(append=True))
-    save_case("case.h5", **case)
-    assert load_case("case.h5")["append"] and assert_attention(**load_case("case.h5"), strict=True)
+@pytest.mark.parametrize("name", WAYS_OF_CALLING)
+def test_a_way_of_calling_is_kept_by_a_case_file_and_changes_no_result(name):
+    """test_cache_forms.py and tests/defects follow these through binding, shrinking and replay."""
+    save_case("case.h5", **computed({name: 2 if OPTIONS[name].form == "numbers" else True}))
+    assert load_case("case.h5")[name] and assert_attention(**load_case("case.h5"), strict=True)
 
 
-@pytest.mark.parametrize("name", [name for name in OPTIONS if name != "append"])
+@pytest.mark.parametrize("name", [name for name in OPTIONS if name not in WAYS_OF_CALLING])
 def test_an_option_goes_everywhere(name, monkeypatch, cli):
     keywords, flags = ROWS[name]
     monkeypatch.setenv("CONVENTION", name)

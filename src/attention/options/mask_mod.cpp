@@ -118,6 +118,7 @@ const Option kMaskMod{
     .effect = Option::Effect::hides,
     .lower = [](const Problem& p, Program& program) { program.hide_unless(program.applied(p.mask_mod)); },
     .feature = ATTN_MASK_MOD,
+    .calls_for_feature = [](const Problem& p) { return p.mask_mod && !p.block_lists; },
     .usual =
         [](Problem& p) {
           Random random(0);

@@ -23,7 +23,7 @@ MEANINGS = {
     *(
         name
         for name, rule in OPTIONS.items()
-        if rule.feature and rule.form not in ("none", "text") and name != "append"
+        if rule.feature and rule.form not in ("none", "text") and not rule.need
     ),
     *INPUTS,
     *_FORMS.values(),

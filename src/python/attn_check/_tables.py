@@ -16,6 +16,7 @@ class TensorRule(NamedTuple):
 class OptionRule(NamedTuple):
     form: str
     feature: int
+    need: int  # Not 0 for a way of calling, which no parameter states.
     tensor: str
 
 

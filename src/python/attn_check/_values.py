@@ -32,6 +32,9 @@ class Options(TypedDict, total=False):
     latent: int | None
     kv_dtype: str | None
     append: bool | None
+    slot_lists: bool | None
+    block_lists: bool | None
+    merge_parts: int | None
     computes: str | None
     scale: float | None
     window: tuple[int, int] | None
