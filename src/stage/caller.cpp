@@ -179,6 +179,7 @@ void Caller::run_passes(const Trial& trial, const CallOptions& options, Observat
 
 void Caller::run_pass(Pass pass, const Trial& trial, const CallOptions& options, Observation& observation) {
   describe_call(trial, stage_.tensors());
+  stage_.hand_over(trial, abilities_, call_);
   for (const Role role : kRoles) {
     const TensorView view = stage_.tensors()[role].without_broadcast();
     if (call_.series != 0 && is_input(role) && view) arguments_[role].contents = device_.hash(view);
@@ -368,7 +369,7 @@ AttnStatus Caller::deliver(int32_t output, const AttnTensor* tensor) {
 }
 
 std::string Caller::python_source(const Trial& trial) {
-  if (kernel_.python_source == nullptr) return {};
+  if (kernel_.python_source == nullptr || has_forms(trial.problem(), abilities_)) return {};
   describe_call(trial, views_of(trial));
   return kernel_.python_source(kernel_.self, &call_) == ATTN_OK ? message_.data() : "";
 }
