@@ -8,8 +8,8 @@ function(attn_kernel name)
     PREFIX "" OUTPUT_NAME ${name} LIBRARY_OUTPUT_DIRECTORY ${ATTN_PACKAGE_DIR}/kernels)
 endfunction()
 
-attn_kernel(cpu cpu/backward.cpp cpu/forward.cpp cpu/job.cpp cpu/plugin.cpp cpu/rows.cpp cpu/scores.cpp
-                cpu/simd.cpp)
+attn_kernel(cpu cpu/backward.cpp cpu/cache.cpp cpu/forward.cpp cpu/job.cpp cpu/lists.cpp cpu/merge.cpp
+                cpu/plugin.cpp cpu/rows.cpp cpu/scores.cpp cpu/simd.cpp)
 target_link_libraries(kernel_cpu PRIVATE Threads::Threads)
 # Loops with a choice in them vectorise only when comparisons are not taken to trap.
 set_source_files_properties(cpu/simd.cpp PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math")

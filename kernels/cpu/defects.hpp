@@ -72,6 +72,15 @@ enum class Defect {
   cache_descales_swapped,
   reads_freed_pages,
   decode_split,
+  nibbles_swapped,
+  first_block_scale,
+  append_keys_only,
+  append_padding,
+  slot_count_ignored,
+  padding_ends_list,
+  blocks_of_first_head,
+  merge_odd_part,
+  merge_empty_nan,
 };
 
 inline constexpr Variant<Defect> kDefects[] = {
@@ -155,6 +164,17 @@ inline constexpr Variant<Defect> kDefects[] = {
      "reads-freed-pages: V rows left of the window are loaded, and multiplied by 0"},
     {Defect::decode_split,
      "decode-split: up to 8 queries take their keys in tiles of 16, and more in tiles of 64"},
+    {Defect::nibbles_swapped, "nibbles-swapped: the high nibble of an fp4 cache is read first"},
+    {Defect::first_block_scale, "first-block-scale: all columns of a row of codes get its first scale"},
+    {Defect::append_keys_only, "append-keys-only: the new rows of V do not reach the cache"},
+    {Defect::append_padding, "append-padding: rows that pad the batch are appended, to slot 0"},
+    {Defect::slot_count_ignored,
+     "slot-count-ignored: the lanes past the count of a list of slots are attended"},
+    {Defect::padding_ends_list, "padding-ends-list: the first -1 ends a list of slots"},
+    {Defect::blocks_of_first_head, "blocks-of-first-head: all heads use the lists of blocks of head 0"},
+    {Defect::merge_odd_part, "merge-odd-part: parts are merged in pairs, and an odd last one is lost"},
+    {Defect::merge_empty_nan,
+     "merge-empty-nan: a merge of parts that are all empty subtracts -inf from -inf"},
 };
 
 }  // namespace attn::kernels::cpu

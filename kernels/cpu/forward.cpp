@@ -98,7 +98,7 @@ class Forward {
   void add_stale_slots() {
     const PerRow zeros{};
     for (int64_t key = scores_.head.keys.length; key % job_.v.size(2) != 0; ++key) {
-      job_.v.read(job_.key(scores_.head, key), scores_.v.data());
+      job_.read_value(job_.key(scores_.head, key), scores_.v.data());
       multiply_add(accumulator_, {scores_.v.data(), 1, 1}, zeros.data(), job_.call.v_dim, 1, scores_.width);
     }
   }

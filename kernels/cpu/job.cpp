@@ -8,6 +8,7 @@ namespace {
 
 Band band_of(Defect defect, const AttnCall& call) {
   Band band = Band::of(call);
+  if (call.slot_lists != nullptr) band.left = band.right = call.slot_lists->size[3];
   if (defect == Defect::top_left) band.bottom_right = false;
   if (defect == Defect::causal_off_by_one && call.causal != 0) ++band.right;
   if (defect == Defect::window_off_by_one && call.window_left >= 0) --band.left;
@@ -44,6 +45,10 @@ Job::Job(Defect planted, const AttnCall& arguments, int32_t pass)
       dq(call.dq, defect),
       dk(call.dk, defect),
       dv(call.dv, defect),
+      k_codes(call.k, call.k_scales, call.k_global_scale, defect),
+      v_codes(call.v, call.v_scales, call.v_global_scale, defect),
+      slots(listed_slots(defect, call)),
+      blocks(defect, call),
       band(band_of(defect, call)),
       dropout(dropout_of(defect, call, pass)),
       kept_scale(static_cast<float>(1 / (1 - call.dropout))) {}
@@ -53,6 +58,7 @@ Head Job::head(int64_t sequence, int64_t head) const {
   result.kv_head = has(Defect::head_modulo) ? head % call.kv_heads : head / (call.heads / call.kv_heads);
   result.queries = Packing::queries(call).extent(sequence);
   result.keys = Packing::keys(call).extent(sequence);
+  if (call.slot_lists != nullptr) result.keys.length = std::ssize(slots[sequence]);
   const int64_t kv_len = result.keys.length;
   result.diagonal = band.diagonal(result.queries.length, kv_len);
   if (call.diagonal != nullptr && !has(Defect::diagonal_ignored)) result.diagonal = *call.diagonal;
@@ -73,6 +79,7 @@ Head Job::head(int64_t sequence, int64_t head) const {
 }
 
 RowIndex Job::key(const Head& head, int64_t key) const {
+  if (call.slot_lists != nullptr) return place_of_slot(k, slots[head.sequence][key], head.kv_head);
   if (call.block_table == nullptr) return {head.keys.batch, head.kv_head, head.keys.begin + key};
   const int32_t* table = Packing::table(call.block_table) + head.keys.batch * call.block_table->size[3];
   const int64_t slot = key / k.size(2);

@@ -4,7 +4,8 @@
 
 #include "kernels/common/dropout.hpp"
 #include "kernels/common/geometry.hpp"
-#include "kernels/cpu/rows.hpp"
+#include "kernels/cpu/cache.hpp"
+#include "kernels/cpu/lists.hpp"
 
 namespace attn::kernels::cpu {
 
@@ -33,10 +34,18 @@ struct Job {
   Head head(int64_t sequence, int64_t head) const;
   /// Where a key lies in K, V and their gradients.
   RowIndex key(const Head& head, int64_t key) const;
+  /// Whether the keys of a sequence lie one after the other.
+  bool has_plain_keys() const { return call.block_table == nullptr && call.slot_lists == nullptr; }
+  void read_value(RowIndex index, float* values) const {
+    v_codes.present() ? v_codes.read(index, values) : v.read(index, values);
+  }
 
   Defect defect;
   const AttnCall& call;
   Rows q, k, v, bias, out, lse, dout, dq, dk, dv;
+  Codes k_codes, v_codes;
+  std::vector<std::vector<int32_t>> slots;
+  ListedBlocks blocks;
   Band band;
   Dropout dropout;
   float kept_scale;  ///< 1 / (1 - dropout rate)
@@ -52,5 +61,6 @@ size_t forward_workspace(Defect defect, const AttnCall& call);
 size_t backward_workspace(const AttnCall& call);
 void run_forward(const Job& job);
 void run_backward(const Job& job);
+void run_merge(const Job& job);
 
 }  // namespace attn::kernels::cpu

@@ -80,18 +80,22 @@ void run_pass(Defect defect, const AttnCall& given, int32_t pass) {
   if (defect == Defect::grid_limit && std::max(given.batch, given.heads) > 65535) {
     throw Stop(ATTN_ERROR, "launch failed: invalid grid size");
   }
+  if (given.merge_parts > 0) return run_merge(Job(defect, given, pass));
+  if (given.k_new != nullptr) append_rows(defect, given);
   AttnCall call = given;
+  const bool has_values = call.k_scales == nullptr;
   AttnTensor changed{};
   const auto replace = [&](const AttnTensor*& slot, const AttnTensor& tensor) {
     changed = tensor;
     slot = &changed;
   };
   if (defect == Defect::plan_cache) replace(call.k, with_planned_strides(*call.k));
-  if (defect == Defect::pointer_cache && call.block_table == nullptr) replace(call.k, packed_once(*call.k));
+  if (defect == Defect::pointer_cache && call.block_table == nullptr && has_values)
+    replace(call.k, packed_once(*call.k));
   if (defect == Defect::v_uses_k_strides && call.v_dim == call.head_dim) {
     replace(call.v, with_strides(*call.v, call.k->stride));
   }
-  if (defect == Defect::latent_last_columns && call.latent > 0) {
+  if (defect == Defect::latent_last_columns && call.latent > 0 && has_values) {
     AttnTensor last = *call.v;
     const int64_t skipped = (call.head_dim - call.latent) * last.stride[3];
     last.data = static_cast<char*>(last.data) + skipped * size_of(static_cast<DType>(last.dtype));
@@ -116,11 +120,15 @@ struct Kernel {
                     ATTN_SOFTCAP | ATTN_BIAS | ATTN_BOOL_MASK | ATTN_GROUPED_HEADS | ATTN_V_DIM |
                     ATTN_DROPOUT | ATTN_WRITES_LSE | ATTN_ALIBI | ATTN_SINKS | ATTN_VARLEN | ATTN_PAGED |
                     ATTN_SEQUSED | ATTN_BIAS_GRADIENT | ATTN_SINK_GRADIENT | ATTN_DIAGONAL | ATTN_MASK_MOD |
-                    ATTN_SCORE_MOD | ATTN_CHUNK | ATTN_LATENT | ATTN_KV_DTYPE;
-    if (defect == Defect::dangling_output) info.features |= ATTN_OWN_OUTPUTS;
+                    ATTN_SCORE_MOD | ATTN_CHUNK | ATTN_LATENT | ATTN_KV_DTYPE | ATTN_APPEND;
+    info.features |= ATTN_NEW_ROWS | ATTN_KV_CODES | ATTN_SLOT_LISTS | ATTN_BLOCK_LISTS | ATTN_LIST_COUNTS |
+                     ATTN_LIST_PADDING;
+    // Its own results are shaped after Q, which a merge lacks.
+    info.features |= defect == Defect::dangling_output ? uint64_t{ATTN_OWN_OUTPUTS} : ATTN_MERGE;
   }
 
   static size_t workspace_size(Defect defect, const AttnCall& call, int32_t pass) {
+    if (call.merge_parts > 0) return 0;
     return pass == ATTN_FORWARD ? forward_workspace(defect, call) : backward_workspace(call);
   }
 

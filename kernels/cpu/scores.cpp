@@ -51,6 +51,7 @@ void Scores::compute(Range wanted) {
   if (job_.call.alibi_slopes != nullptr) add_alibi();
   if (job_.bias.present()) add_bias();
   if (job_.call.mask_mod != nullptr) apply_mask_mod();
+  if (job_.call.block_lists != nullptr) apply_block_lists();
   apply_band();
   lose_keys();
   clear_unseen_keys();
@@ -72,18 +73,21 @@ void Scores::load_keys() {
   const int64_t live = std::clamp<int64_t>(kv_len - keys.begin, 0, keys.size());
   for (int64_t j = 0; j < live; ++j) {
     const RowIndex index = job_.key(head, keys.begin + j);
-    if (job_.has(Defect::reads_gap)) {
+    if (job_.k_codes.present()) {
+      std::fill_n(&k[j * k_pitch], k_pitch, 0.F);
+      job_.k_codes.read(index, &k[j * k_pitch]);
+    } else if (job_.has(Defect::reads_gap)) {
       read_key_with_gap(index, &k[j * k_pitch]);
     } else {
       job_.k.read(index, &k[j * k_pitch]);
     }
-    job_.v.read(index, &v[j * v_dim]);
+    job_.read_value(index, &v[j * v_dim]);
   }
   std::fill(k.begin() + live * k_pitch, k.begin() + keys.size() * k_pitch, 0.F);
   std::fill(v.begin() + live * v_dim, v.begin() + keys.size() * v_dim, 0.F);
 
   if (job_.has(Defect::crash_on_tail) && keys.begin > 0 && keys.begin + kTile > kv_len) std::abort();
-  if (job_.call.block_table != nullptr) return;
+  if (!job_.has_plain_keys()) return;
   if (job_.has(Defect::read_before_start)) job_.k.touch(job_.key(head, keys.begin - 1));
   if (job_.has(Defect::read_past_end)) {
     for (int64_t j = live; j < kTile; ++j) job_.k.touch(job_.key(head, keys.begin + j));
@@ -125,6 +129,16 @@ void Scores::apply_mask_mod() {
     ask(rows.begin + i);
     for (int64_t j = 0; j < keys.size(); ++j) {
       if (seen[j] == 0) values[j * width + i] = kMasked;
+    }
+  }
+}
+
+void Scores::apply_block_lists() {
+  const int64_t end = std::min(keys.end, head.keys.length);
+  for (int64_t i = 0; i < rows.size(); ++i) {
+    const uint8_t* named = job_.blocks.of(head.sequence, head.head, rows.begin + i);
+    for (int64_t key = keys.begin; key < end; ++key) {
+      if (named[key / job_.call.list_keys] == 0) values[(key - keys.begin) * width + i] = kMasked;
     }
   }
 }

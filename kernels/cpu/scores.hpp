@@ -54,6 +54,7 @@ class Scores {
   void apply_score_mod();
   void apply_softcap();
   void apply_mask_mod();
+  void apply_block_lists();
   void add_alibi();
   void add_bias();
   void apply_band();

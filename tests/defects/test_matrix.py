@@ -71,6 +71,15 @@ ON_CPU = {
     "cache-descales-swapped": ("mismatch", "of K and V swapped"),
     "reads-freed-pages": ("masked-nan", "a window"),
     "decode-split": ("query-variant", "at 9 queries"),
+    "nibbles-swapped": ("mismatch", "the two codes in each byte of K and V swapped"),
+    "first-block-scale": ("mismatch", "each block of columns of K and V has the scales of the first"),
+    "append-keys-only": ("input-modified", "the new rows of v are missing"),
+    "append-padding": ("input-modified", "changes other slots of the cache"),
+    "slot-count-ignored": (WRONG, "lists of slots"),
+    "padding-ends-list": (WRONG, "lists of slots"),
+    "blocks-of-first-head": (WRONG, "always gets head 0"),
+    "merge-odd-part": ("mismatch", "without the last of the parts"),
+    "merge-empty-nan": ("non-finite-output", "a merge of partial results"),
     "descale-head": ("mismatch", "descale factors of the first"),
 }
 ON_GPU = {

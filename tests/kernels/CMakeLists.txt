@@ -1,4 +1,5 @@
-attn_test(kernels SOURCES array.cpp call.cpp conformance_test.cpp defects_test.cpp plain.cpp USES ${CMAKE_DL_LIBS})
+attn_test(kernels SOURCES array.cpp call.cpp conformance_test.cpp defects_test.cpp plain.cpp serving_witnesses.cpp
+  USES ${CMAKE_DL_LIBS})
 target_include_directories(kernels_test PRIVATE ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR})
 add_dependencies(kernels_test kernel_cpu)
 if(TARGET kernel_cuda)

@@ -4,19 +4,11 @@
 #include <unistd.h>
 
 #include <cstring>
-#include <map>
 
-#include "tests/kernels/plain.hpp"
+#include "tests/kernels/witness.hpp"
 
 namespace attn::kernels::test {
 namespace {
-
-/// Runs something on a kernel, and says whether it behaved.
-using Witness = std::function<bool(const Plugin&)>;
-
-bool runs_right(Call& call, const std::function<void(AttnCall&)>& edit = [](AttnCall&) {}) {
-  return call.run(edit) == ATTN_OK && differences_from_plain(call).empty();
-}
 
 Witness on(const Scenario& scenario, const std::function<void(Call&)>& prepare = [](Call&) {}) {
   return [=](const Plugin& plugin) {
@@ -185,10 +177,10 @@ bool gives_logits_gradients_that_cancel(const Plugin& plugin) {
   return std::abs(dbias.get({}) / dsinks.get({}) + 1) < 1e-3;
 }
 
-const std::map<std::string, Witness>& witnesses() {
+std::map<std::string, Witness> all_witnesses() {
   constexpr DType kF32 = DType::f32;
   constexpr int64_t kPage = 2048;  // In elements, and the size of one head in `with_k_moved`.
-  static const std::map<std::string, Witness> all{
+  std::map<std::string, Witness> all{
       {"scale-half-percent", on({.dtype = kF32})},
       {"scale-one-percent", on({.dtype = kF32})},
       {"late-diagonal", on({.dtype = kF32, .q_len = 256, .kv_len = 256, .causal = true})},
@@ -260,6 +252,7 @@ const std::map<std::string, Witness>& witnesses() {
       {"reads-freed-pages", leaves_freed_pages_alone},
       {"decode-split", ignores_later_rows},
   };
+  all.merge(serving_witnesses());
   return all;
 }
 
@@ -273,14 +266,15 @@ const std::map<std::string, Witness>& witnesses() {
 }
 
 TEST(PlantedDefects, EachMisbehavesWhereTheHealthyKernelDoesNot) {
+  const std::map<std::string, Witness> witnesses = all_witnesses();
   size_t count = 0;
   for (const char* const* entry = Plugin("cpu").info.variants; *entry != nullptr; ++entry, ++count) {
     const std::string name(*entry, std::strchr(*entry, ':'));
-    ASSERT_TRUE(witnesses().contains(name)) << name;
-    EXPECT_EXIT(exit_with_verdict(witnesses().at(name), ""), testing::ExitedWithCode(0), "") << name;
-    EXPECT_DEATH(exit_with_verdict(witnesses().at(name), name), "") << name;
+    ASSERT_TRUE(witnesses.contains(name)) << name;
+    EXPECT_EXIT(exit_with_verdict(witnesses.at(name), ""), testing::ExitedWithCode(0), "") << name;
+    EXPECT_DEATH(exit_with_verdict(witnesses.at(name), name), "") << name;
   }
-  EXPECT_EQ(count, witnesses().size());
+  EXPECT_EQ(count, witnesses.size());
 }
 
 }  // namespace
