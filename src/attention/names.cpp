@@ -45,6 +45,8 @@ constexpr KnownName kOtherNames[] = {
     {"key_padding_mask", unmodelled, ""},
     {"k_new", unmodelled, "new_k knew key_new new_key"},
     {"v_new", unmodelled, "new_v vnew value_new new_value"},
+    {"k_cache_after", unmodelled, "key_cache_after kv_cache_after k_after"},
+    {"v_cache_after", unmodelled, "value_cache_after v_after"},
     {"past_key", unmodelled, ""},
     {"past_value", unmodelled, ""},
     {"qv", unmodelled, ""},

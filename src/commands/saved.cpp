@@ -54,12 +54,14 @@ void file_failures(const SavedCase& saved, const Filing& filing, const std::vect
 }
 
 void file_stored(const SavedCase& saved, const Filing& filing, bool on_pass, Report& report) {
-  // A case file has one copy of each input, so it cannot show what the backward dump alone holds.
+  // A case file has one copy of each input, so it cannot show what the backward dump alone holds, or
+  // what became of a cache.
   std::vector<Finding*> failures;
   for (Finding& finding : report.findings) {
     const bool in_backward_dump =
         finding.code == Code::non_finite_input && finding.pass == Pass::backward && finding.tensor != "dout";
-    if (is_error(finding.code) && !in_backward_dump) failures.push_back(&finding);
+    if (is_error(finding.code) && !in_backward_dump && finding.code != Code::input_modified)
+      failures.push_back(&finding);
   }
   if (failures.empty()) {
     if (on_pass)
@@ -102,6 +104,7 @@ bool has_usable_inputs(Device& device, const SavedCase& saved, Report& report) {
   SavedCase inputs = saved;
   for (const Role role : kOutputs) inputs.tensors[role] = {};
   inputs.other_results.clear();
+  inputs.caches_after = {};
   std::vector<std::string> results;
   for (const Role role : kOutputs) {
     if (saved.tensors[role] && !is_recorded(saved)) results.emplace_back(name_of(role));

@@ -7,6 +7,7 @@
 
 #include "core/error.hpp"
 #include "core/text.hpp"
+#include "judge/cache.hpp"
 #include "judge/evidence.hpp"
 #include "judge/independence.hpp"
 #include "judge/mean.hpp"
@@ -31,6 +32,18 @@ class Reader {
 
 bool has_results(const Tensors& tensors) {
   return std::ranges::any_of(kOutputs, [&](Role role) { return tensors[role].present; });
+}
+
+bool has_cache_after(const SavedCase& saved) {
+  return std::ranges::any_of(saved.caches_after.items, &TensorView::present);
+}
+
+void judge_caches(Device& device, const SavedCase& saved, Report& report) {
+  for (const Role role : {Role::k, Role::v}) {
+    if (!saved.caches_after[role]) continue;
+    report.coverage.ask({fmt::format("{} after the call", name_of(role)), Answer::judged});
+    if (const auto finding = judge_saved_cache(device, saved, role)) report.add(*finding);
+  }
 }
 
 /// Without the backward pass when no gradient was stored.
@@ -283,7 +296,7 @@ SavedCase& choose_reading(Device& device, SavedCall& call, const StoredOptions& 
     return scan_roles(*reader, likelier, likelier.tensors, roles).empty();
   };
   const bool only_scanned = !has_results(likelier.tensors) && likelier.other_results.empty() &&
-                            !options.needs_layout && call.objection.empty();
+                            !has_cache_after(likelier) && !options.needs_layout && call.objection.empty();
   if (only_scanned || !is_finite(kValueInputs) || !is_finite(kOutputs)) {
     report.assume(fmt::format("positions are named as if the layout were {}; --layout states it",
                               name_of(likelier.layout)));
@@ -324,7 +337,8 @@ void judge_stored(Device& device, SavedCase& saved, const StoredOptions& options
   if (!finite) {
     report.summary = "inputs not finite; no kernel result checked";
   } else if (!has_results(saved.tensors)) {
-    report.summary = "inputs finite; no kernel result checked";
+    report.summary = has_cache_after(saved) ? "inputs finite; no kernel result checked but the cache"
+                                            : "inputs finite; no kernel result checked";
   } else if (maskless && options.kernel_follows) {
     report.assume("the stored results were only scanned, since their dropout mask is unknown");
   } else if (maskless) {
@@ -334,6 +348,7 @@ void judge_stored(Device& device, SavedCase& saved, const StoredOptions& options
   } else if (has_gradients(saved.tensors) && !saved.tensors[Role::dout]) {
     report.doubt("gradients cannot be judged without dout, and were only scanned");
   }
+  if (finite) judge_caches(*reader, saved, report);
   if (finite) judge_other_results(device, saved, options, report);
   for (const OtherResult& other : saved.other_results) {
     if (!finite) report.assume("not used: " + other.name);

@@ -5,6 +5,7 @@
 #include "io/interpret/cache.hpp"
 #include "io/interpret/codes.hpp"
 #include "io/interpret/head_axes.hpp"
+#include "io/interpret/new_rows.hpp"
 #include "io/interpret/past.hpp"
 #include "io/interpret/precision.hpp"
 #include "io/interpret/reading.hpp"
@@ -142,6 +143,7 @@ void settle_descales(Fields& fields, Problem& problem) {
 SavedCall all_readings(Fields& fields, const ReadOptions& options) {
   SavedCase common;
   join_past(fields);
+  set_new_rows_apart(fields);
   const bool is_decoded = decode_cache(fields, options.flags);
   unfold_latent(fields, options.flags);
   unfold_index_lists(fields);

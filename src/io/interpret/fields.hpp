@@ -40,6 +40,7 @@ struct Fields {
   std::string source;  ///< Begins each message.
   FieldMap named;
   FieldMap backward;  ///< Tensors that were dumped in both passes, as the backward pass saw them.
+  FieldMap appended;  ///< The new rows of a cache, their slots, and the cache after the call.
   std::vector<std::string> assumed;
   std::vector<Leftover> leftovers;
   std::vector<std::string_view> mapped;  ///< The names that --map settles, so that no leftover takes them.

@@ -129,6 +129,21 @@ void name_gradient_groups(std::vector<Item>& items) {
   }
 }
 
+/// A K or V beside a cache of it holds the rows that the call appends.
+void name_new_rows(std::vector<Item>& items) {
+  const auto is_cache = [](const Item& item) {
+    return item.leaf.ends_with("_cache") || item.leaf.ends_with("_buffer");
+  };
+  std::set<std::pair<std::string_view, const KnownName*>> caches;
+  for (const Item& item : items) {
+    if ((item.is("k") || item.is("v")) && is_cache(item)) caches.emplace(item.scope, item.known);
+  }
+  for (Item& item : items) {
+    if (!is_cache(item) && caches.contains({item.scope, item.known}))
+      item.known = find_name(std::string(item.known->name) + "_new");
+  }
+}
+
 struct Tagged {
   std::string tag;
   const KnownName* known;
@@ -254,6 +269,7 @@ std::vector<Item> name_items(const std::vector<SourceFile>& files,
   for (const SourceFile& file : files) add_items(file, items);
   name_gradient_groups(items);
   if (!names.contains("q")) name_by_tags(items);
+  if (!names.contains("k") && !names.contains("v")) name_new_rows(items);
   apply_map(items, names, unmatched);
   return items;
 }

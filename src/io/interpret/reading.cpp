@@ -4,6 +4,7 @@
 
 #include "io/interpret/axes.hpp"
 #include "io/interpret/leftovers.hpp"
+#include "io/interpret/new_rows.hpp"
 
 namespace attn {
 namespace {
@@ -85,6 +86,7 @@ void read_sizes(const Fields& fields, const Dims& q, const Dims& k, const Dims& 
   }
   // One cache_seqlens may stand for all sequences.
   if (p.seqused_k.size() == 1 && p.batch < 1 << 24) p.seqused_k.resize(p.batch, p.seqused_k[0]);
+  count_new_rows(fields, p);
   if (!p.block_table.empty()) {
     size_pages(fields, k, p);
   } else if (!p.cu_seqlens_k.empty()) {
@@ -160,6 +162,7 @@ SavedCase read_in_layout(const Fields& fields, Layout layout, SavedCase saved) {
     }
   }
   saved.keep_alive = owners;
+  put_new_rows(fields, orders.queries, orders.keys, saved);
   check_parameter_gradients(fields, saved);
   const auto views_of = [&](const Field& field) {
     Tensors views;
