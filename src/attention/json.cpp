@@ -60,7 +60,7 @@ void from_json(const nlohmann::json& json, Align& value) {
 #define ATTN_SIZES                                                                                           \
   dtype, batch, heads, kv_heads, q_len, kv_len, head_dim, v_dim, dropout_seed, dropout_offset, cu_seqlens_q, \
       cu_seqlens_k, q_tokens, kv_tokens, seqused_k, block_table, page_size, pages, shared_descales,          \
-      unit_descales, shared_slopes, narrow_parameters, list_rows, list_keys
+      unit_descales, shared_slopes, narrow_parameters, list_rows, list_keys, list_lanes, joint_gradient
 
 void to_json(nlohmann::json& json, const Problem& value) {
   NLOHMANN_JSON_EXPAND(NLOHMANN_JSON_PASTE(ATTN_PUT_FIELD, ATTN_SIZES))

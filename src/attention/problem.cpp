@@ -113,7 +113,7 @@ bool Problem::uses(Role role) const {
     return options;
   }();
   if (kBringers[role] != nullptr) return kBringers[role]->is_on(*this);
-  if (pass_of(role) == Pass::backward) return backward;
+  if (pass_of(role) == Pass::backward) return backward && !(role == Role::dv && has_joint_gradient());
   if (is_index(role)) return role == Role::block_table ? paged() : !indices(role).empty();
   if (std::ranges::count(kDescales, role) != 0)
     return role == Role::q_descale ? is_scaled(dtype) : is_quantised();

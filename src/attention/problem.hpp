@@ -75,6 +75,10 @@ struct Problem {
   bool narrow_parameters = false;  ///< What a model learns for each head has the dtype of out, not fp32.
   /// Where a mask is given as index lists: so many rows share a list, whose entries each name so many keys.
   int64_t list_rows = 0, list_keys = 0;
+  int64_t list_lanes = 0;  ///< Of lists of single keys, if the kernel takes just one number.
+  /// For kernels without a V: the gradient of a latent V is added to the first columns of dk, and there is no
+  /// dv.
+  bool joint_gradient = false;
 
   std::vector<int32_t> cu_seqlens_q;  ///< batch + 1 offsets into `q_tokens` packed rows, or empty.
   std::vector<int32_t> cu_seqlens_k;
@@ -122,6 +126,7 @@ struct Problem {
   bool is_quantised() const { return is_scaled(dtype) || fp8_cache(); }
   /// The kernel gets K and V as codes and scales, and the problem has their products.
   bool is_coded() const { return !kv_dtype.empty() && !is_quantised(); }
+  bool has_joint_gradient() const { return joint_gradient && latent > 0 && backward; }
   /// A latent V stays one.
   void set_head_sizes(int64_t of_keys, int64_t of_values) {
     head_dim = of_keys;

@@ -99,6 +99,7 @@ Trial trial_for_saved(Session& session, const SavedCase& saved, const Source& so
     if (option->tensor && is_parameter_gradient(*option->tensor) && !abilities.has(option->feature))
       option->turn_off(trial.problem());
   }
+  trial.problem().joint_gradient = abilities.requires_that(ATTN_NEEDS_LATENT);
   declare_built_in(session.supervisor, trial.problem(), session.report);
   if (!saved.trial.empty()) return trial;
 

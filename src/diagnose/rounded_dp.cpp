@@ -15,6 +15,7 @@ constexpr int64_t kRows = 16;
 std::vector<double> weights_of(Reading part) {
   Problem& p = part.problem;
   p.v_dim = kRows;
+  p.latent = 0;
   for (const Role role : {Role::v, Role::dout})
     part.device->fill_elements(part.replace(role, p.dtype, p.shape_of(role)), 0);
   part.map(Role::dout, p.dtype, [](const Dims& at, double) { return at[kRow] == at[kColumn] ? 1.0 : 0.0; });

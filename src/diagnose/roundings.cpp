@@ -131,6 +131,7 @@ void round_passes_differently(Reading& r, const Change& forward, const Change& b
   // With K for V and shift * Q for dO, out is P @ K, and dv is P' @ (shift * Q).
   Reading second = r;
   second.problem.dropout = 0;
+  second.problem.latent = 0;
   second.problem.v_dim = r.problem.head_dim;
   second.tensors[Role::v] = r.tensors[Role::k];
   second.tensors[Role::dout] = r.tensors[Role::q];

@@ -182,7 +182,7 @@ typedef struct AttnCall {
   const AttnTensor* dout;
   const AttnTensor* dq; /* Gradient rows that belong to no sequence must be set to 0. */
   const AttnTensor* dk;
-  const AttnTensor* dv;
+  const AttnTensor* dv; /* NULL with ATTN_NEEDS_LATENT: V's gradient is added to the first columns of dk. */
 
   const AttnTensor* alibi_slopes; /* (batch, heads, 1, 1) fp32 */
   const AttnTensor* sinks;        /* (1, heads, 1, 1) fp32 */

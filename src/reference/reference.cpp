@@ -9,6 +9,7 @@
 
 #include "attention/computes.hpp"
 #include "attention/host_program.hpp"
+#include "reference/joint_gradient.hpp"
 #include "reference/rounded_operands.hpp"
 #include "reference/weights.hpp"
 
@@ -136,6 +137,13 @@ ErrorModel ErrorModel::standard(const Problem& problem) {
 
 Reference compute_reference(Device& device, const Problem& problem, const Tensors& inputs,
                             const ErrorModel& given, const Edit& edit) {
+  if (problem.has_joint_gradient()) {
+    Problem apart = problem;
+    apart.joint_gradient = false;
+    Reference reference = compute_reference(device, apart, inputs, given, edit);
+    reference::join_gradients(device, given, reference);
+    return reference;
+  }
   ErrorModel model = given;
   reference::allow_for_peaks(device, problem, used_inputs(problem, inputs), model);
   Program program = lower(problem);

@@ -55,6 +55,7 @@ class Call(NamedTuple):
     functions: dict[str, Callable[..., Tensor]] = {}  # For a kernel that takes them.
     dropout: float = 0
     latent: bool = False  # V is the first columns of K.
+    joint_gradient: bool = False  # Its gradient is added to those of dk.
     score_error: float = 0  # Relative errors, from operands that the kernel rounds by design.
     weight_error: float = 0
     freed: Sequence[int] = ()  # The first keys of each sequence, whose pages it has given up.
@@ -190,7 +191,8 @@ def place(case: Case, call: Call, earlier: Tensors) -> Tensors:
         stride = given.stride or tuple(math.prod(given.size[axis + 1 :]) for axis in range(4))
         old = earlier.get(name)
         if name == "v" and call.latent:
-            tensors[name] = tensors["k"].detach()[..., : given.size[3]].requires_grad_("dout" in call.inputs)
+            is_leaf = "dout" in call.inputs and not call.joint_gradient
+            tensors[name] = tensors["k"].detach()[..., : given.size[3]].requires_grad_(is_leaf)
             continue
         if old is not None and (old.shape, old.stride(), old.dtype) == (given.size, stride, given.dtype):
             tensor = old if case.same_objects else old.detach()
@@ -433,6 +435,8 @@ def reference(case: Case, t: Tensors, i: int, g: int, heads: slice, keep: Tensor
         parts["dq"].append(dq)
         dk += product(ds.mT, (error + p * gap_error * abs(call.scale)).mT, q[:, rows]).sum(1, keepdim=True)
         dv += product((p * kept).mT, (e * kept).mT, dout).sum(1, keepdim=True)
+    if call.joint_gradient:
+        dk[..., : v.shape[1]] += dv
     return {name: torch.cat(rows, 2) for name, rows in parts.items() if rows} | {"dk": dk, "dv": dv}
 
 

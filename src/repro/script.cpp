@@ -140,6 +140,7 @@ void add_problem(Arguments& arguments, const Problem& p, Functions& functions) {
   arguments.add_if(program.sink.has_value(), "sink", literal(name_of(program.sink.value_or(Role::q))));
   arguments.add_unless(0, "dropout", p.dropout);
   arguments.add_if(p.latent > 0, "latent");
+  arguments.add_if(p.has_joint_gradient(), "joint_gradient");
   const auto [qk, weights, values] = computes_of(p);
   arguments.add_unless(0, "score_error", qk.roundoff / 2 + qk.step / 2);
   arguments.add_unless(0, "weight_error",

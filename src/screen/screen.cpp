@@ -16,7 +16,7 @@ bool can_screen(const Device& device, const Problem& problem) {
       std::max(problem.head_dim, problem.v_dim) > screening::kWidest ||
       std::max(problem.q_len * problem.group_size(), problem.kv_len) > kMostRows)
     return false;
-  if (computes_of(problem) != Computes{}) return false;
+  if (computes_of(problem) != Computes{} || problem.has_joint_gradient()) return false;
   // The gradients of rows that belong to no sequence must be 0, and no sweep comes by them.
   if (problem.backward &&
       !(unused_blocks(problem, Role::q).empty() && unused_blocks(problem, Role::k).empty()))

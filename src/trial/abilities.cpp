@@ -314,6 +314,8 @@ void keep_within(const Abilities& abilities, Problem& problem) {
   problem.shared_descales = limits.no_descales || limits.one_descale;
   problem.shared_slopes = limits.head_slopes;
   problem.narrow_parameters = limits.same_dtype;
+  problem.joint_gradient = abilities.requires_that(ATTN_NEEDS_LATENT);
+  problem.list_lanes = limits.keys;
   if (limits.list_rows > 0) problem.list_rows = limits.list_rows;
   if (limits.list_keys > 0) problem.list_keys = limits.list_keys;
   for (const Option* option : kOptions) {

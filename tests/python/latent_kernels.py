@@ -71,3 +71,19 @@ def rounded(q, k, v, scale):
     if has("tile") and k.shape[2] > 128:
         scores[..., 64:128] = -math.inf
     return (scores.softmax(3) @ v.float()).to(q.dtype).detach()
+
+
+def trained(q, kv, head_dim_v, scale, causal=False):
+    """As (batch, head, row, column). Autograd adds the gradient of V to that of K."""
+    assert kv.shape[1] == 1
+    values = kv.detach() if has("detached") else kv
+    scores = q.double() @ kv.double().mT * scale
+    hidden = torch.ones(scores.shape[2:], dtype=torch.bool, device=q.device).triu(1) & causal
+    return (scores.masked_fill(hidden, -math.inf).softmax(3) @ values[..., :head_dim_v].double()).to(q.dtype)
+
+
+def trained_split(q_nope, q_pe, ckv, kpe, sm_scale):
+    """With no axis for the cache's one head."""
+    assert ckv.dim() == 3
+    kv = torch.cat([ckv, kpe.detach() if has("rotary") else kpe], 2)[:, None]
+    return trained(torch.cat([q_nope, q_pe], 3), kv, ckv.shape[2], sm_scale)

@@ -1,4 +1,6 @@
 // How a cache holds K and V: in one tensor, or in fewer bits than Q. And when it gets them.
+#include <utility>
+
 #include "attention/coding.hpp"
 #include "attention/option.hpp"
 #include "core/reject.hpp"
@@ -39,6 +41,10 @@ const Option kLatent{
     .trait = "latent",
     .words = "a V that is the first columns of K",
     .describe = [](const Problem& p) -> std::string { return p.latent > 0 ? "latent" : ""; },
+    .misreadings = {{"latent-gradient-lost", "whose cache gets the gradient of K alone, and not that of V",
+                     [](Problem& p, Edit&) {
+                       return p.has_joint_gradient() && std::exchange(p.joint_gradient, false);
+                     }}},
 };
 
 const Option kKvDtype{

@@ -88,6 +88,7 @@ void unfold_latent(Fields& fields, const ProblemFlags& flags) {
   if (latent == nullptr || latent->integer() == 0) return;
   if (fields.find("k") == nullptr && fields.find("kv") != nullptr) {
     fields.named["k"] = fields.named.extract("kv").mapped();
+    if (auto gradient = fields.named.extract("dkv")) fields.named.try_emplace("dk", gradient.mapped());
   }
   if (fields.find("k") == nullptr) return;
   if (const Field* values = fields.find("v")) {

@@ -149,6 +149,7 @@ SavedCall all_readings(Fields& fields, const ReadOptions& options) {
   unfold_index_lists(fields);
   settle_gradients(fields, options.flags);
   read_stored_options(fields, options.flags, common);
+  common.problem.joint_gradient = common.problem.latent > 0 && fields.find("dv") == nullptr;
   if (is_decoded && !common.problem.is_coded()) common.problem.kv_dtype.clear();  // It named the codes' type.
   settle_precision(fields, options.precision, common.problem);
   if (is_decoded) allow_for_decoding(common.problem);

@@ -81,13 +81,11 @@ class PythonKernel:
         self._summary = (binding.summary() + framework.remark).encode(errors="replace")
         self._watch = CompileWatch()
         self._passes = Passes(binding, framework, lists_launches)
-        # Autograd would add the gradient of a latent V to that of K.
-        backward = _abi.Pass(lambda _, call: self._run(self._passes.backward, call.contents))
         self.table = _abi.Kernel(
             struct_size=ctypes.sizeof(_abi.Kernel),
             describe=_abi.Describe(lambda _, info: self._describe(info.contents)),
             forward=_abi.Pass(lambda _, call: self._run(self._passes.forward, call.contents)),
-            backward=_abi.Pass() if binding.is_latent else backward,
+            backward=_abi.Pass(lambda _, call: self._run(self._passes.backward, call.contents)),
             python_source=_abi.Pass(lambda _, call: self._passes.write_source(call.contents)),
             holds=_abi.Holds(lambda _, begin, size: self._passes.holds(begin, size)),
         )

@@ -15,7 +15,7 @@ from ._functions import PassedFunctions
 from ._helpers import HELPERS
 from ._library import InputError
 from ._lse import lse_among
-from ._parameters import OPERANDS, is_torch_module
+from ._parameters import OPERANDS, PARTS, is_torch_module
 from ._passing import Guess, Passing
 from ._results import History, Item, checked_out, items_of, out_among
 from ._source import source_of
@@ -31,12 +31,15 @@ class _Graph:
     out: Array  # As the function gave it.
     results: dict[int, Array]  # With four axes each.
     pull_back: Pullback
+    parts: Arrays  # The arguments of a latent call's split form.
 
 
 def _wanted(call: _abi.Call) -> list[str]:
-    """Those of Q, K and V that get a gradient."""
+    """Those of Q, K and V that get a gradient. A latent V that is no argument has none of its own."""
     return [
-        name for name, output in _GRADIENTS.items() if call.backward_follows and not call.frozen >> output & 1
+        name
+        for name, output in _GRADIENTS.items()
+        if call.backward_follows and getattr(call, "d" + name) and not call.frozen >> output & 1
     ]
 
 
@@ -160,7 +163,9 @@ class Passes:
         for output, array in results.items():
             self._deliver(call, output, array)
         if pull_back is not None:
-            self._graphs[bool(call.nested)] = _Graph(out, results, pull_back)
+            self._graphs[bool(call.nested)] = _Graph(
+                out, results, pull_back, {name: x for name, x in arguments.items() if name in PARTS}
+            )
         return _abi.OK_REUSED if reused else _abi.OK
 
     def _take_lse(
@@ -190,6 +195,17 @@ class Passes:
         q = SimpleNamespace(shape=call.q.contents.size[:])
         return evaluate("x" + lse.step, {"x": framework.detached(lse.item.value), "q": q})
 
+    def _joined(self, gradients: Arrays, parts: Arrays) -> Arrays:
+        """Those of a latent call's split tensors, side by side. A part that has none gets zeros."""
+        xp = self._framework.xp
+        for whole in {PARTS[name][0] for name in gradients if name in PARTS}:
+            names = [name for name in PARTS if PARTS[name][0] == whole and name in parts]
+            gradients[whole] = xp.concatenate(
+                [gradients.pop(name) if name in gradients else xp.zeros_like(parts[name]) for name in names],
+                -1,
+            )
+        return gradients
+
     def _gradients(self, call: _abi.Call, graph: _Graph) -> Arrays:
         """With four axes each."""
         passing, size, found = self._passing(call), _size_of_out(call), {}
@@ -198,8 +214,10 @@ class Passes:
             dout = evaluate("x" + step_to(axes, size), {"x": self._framework.lend(call.dout.contents)})
         else:
             dout = self._framework.lend(call.dout.contents, axes)
-        for name, gradient in graph.pull_back(graph.out, dout).items():
-            for i, part in enumerate(fields := passing.views[name].fields):
+        for name, gradient in self._joined(graph.pull_back(graph.out, dout), graph.parts).items():
+            for i, part in enumerate(
+                fields := passing.views[name].fields if name in passing.views else (name,)
+            ):
                 axes = passing.axes.of(part)
                 picked = f"[{':, ' * packed_axis(axes)}{i}]" if len(fields) > 1 else ""
                 found[part] = evaluate(
