@@ -44,6 +44,8 @@ constexpr Row kCauses[] = {
     {Cause::descales_swapped, "descales-swapped", fault},
     {Cause::descale_misplaced, "descale-misplaced", fault},
     {Cause::nibbles_swapped, "nibbles-swapped", fault},
+    {Cause::list_count_ignored, "list-count-ignored", fault},
+    {Cause::padding_ends_list, "padding-ends-list", fault},
     {Cause::score_mod_scaled, "score-mod-scaled", fault},
     {Cause::bias_scaled, "bias-scaled", fault},
     {Cause::bias_shared, "bias-shared", fault},

@@ -38,6 +38,8 @@ enum class Cause {
   descales_swapped,
   descale_misplaced,
   nibbles_swapped,
+  list_count_ignored,
+  padding_ends_list,
   score_mod_scaled,
   bias_scaled,
   bias_shared,

@@ -24,6 +24,7 @@ std::vector<std::pair<Diagnosis, Change>> other_causal_readings(const Problem& p
 void try_conventions(Refit& refit);
 void try_options(Refit& refit);
 void try_codes(Refit& refit);
+void try_lists(Refit& refit);
 void try_storage(Refit& refit);
 void try_tile_edges(Refit& refit);
 void try_band_edges(Refit& refit);

@@ -61,7 +61,7 @@ std::optional<Diagnosis> diagnose(Device& device, const Problem& problem, const 
       if (refit.open()) family(refit);
     }
   };
-  try_each({try_conventions, try_options, try_codes, try_storage, try_tile_edges, try_band_edges});
+  try_each({try_conventions, try_options, try_codes, try_lists, try_storage, try_tile_edges, try_band_edges});
   // Some fitted scale would suit a rounding too, so the roundings come first.
   const bool had_work_left = refit.open();
   try_each(

@@ -124,9 +124,10 @@ void declare_built_in(Runner& runner, const Problem& problem, Report& report) {
   abilities.built_in = 0;
   for (const Option* option : kOptions) {
     // A plug-in declares its options, but cannot say that it has one mask or score of its own.
-    const bool may_be = option->form() == Option::Form::function
-                            ? !abilities.is_ours
-                            : abilities.is_function && option->form() != Option::Form::none;
+    const bool may_be =
+        option->form() == Option::Form::function
+            ? !abilities.is_ours
+            : abilities.is_function && option->form() != Option::Form::none && option->make_room == nullptr;
     if (may_be && option->needs_feature(problem)) abilities.built_in |= option->feature & ~abilities.features;
   }
   if (abilities.built_in == 0) return;

@@ -256,7 +256,10 @@ class Surveyor {
 
 void report_space(const Space& space, const Abilities& declared, Report& report) {
   const Abilities& learned = space.abilities;
-  const uint64_t fixed = features_of(space.plain) | learned.built_in;
+  uint64_t fixed = features_of(space.plain) | learned.built_in;
+  // A function's lists and parts come from its binding, and it declares none.
+  for (const Option* option : kOptions)
+    fixed |= learned.is_function && option->make_room != nullptr ? option->feature : 0;
   const uint64_t v_dim = space.dim_pairs.empty() ? 0 : ATTN_V_DIM;
   if (const auto names = feature_names(~declared.features & ~fixed); !names.empty()) {
     report.assume("not declared by the kernel, so not varied: " + listed(names));

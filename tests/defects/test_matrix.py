@@ -75,9 +75,9 @@ ON_CPU = {
     "first-block-scale": ("mismatch", "each block of columns of K and V has the scales of the first"),
     "append-keys-only": ("input-modified", "the new rows of v are missing"),
     "append-padding": ("input-modified", "changes other slots of the cache"),
-    "slot-count-ignored": (WRONG, "lists of slots"),
-    "padding-ends-list": (WRONG, "lists of slots"),
-    "blocks-of-first-head": (WRONG, "always gets head 0"),
+    "slot-count-ignored": ("mismatch", "the lanes past each list's count"),
+    "padding-ends-list": (WRONG + " non-finite-output", "the first -1 ends a list"),
+    "blocks-of-first-head": (WRONG + " non-finite-output", "always gets head 0"),
     "merge-odd-part": ("mismatch", "without the last of the parts"),
     "merge-empty-nan": ("non-finite-output", "a merge of partial results"),
     "descale-head": ("mismatch", "descale factors of the first"),
@@ -103,6 +103,17 @@ ALONE = {"cuda+stale-shared", "cuda+deadlock"}
 WARNINGS = {"low-precision", "batch-variant", "query-variant", "masked-nan", "nan-swallowed"}
 # Each of these shows in several guises. `scripts/bench defects` counts the findings of all.
 MANY_SIDED = ["modifies-q", "write-past-end", "max-starts-at-zero", "assumes-dense-dout", "fp16-accumulator"]
+SERVING = {
+    "nibbles-swapped": {"kv-dtype"},
+    "first-block-scale": {"kv-dtype"},
+    "append-keys-only": {"append"},
+    "append-padding": {"append", "spare-rows"},
+    "slot-count-ignored": {"slot-lists"},
+    "padding-ends-list": {"slot-lists"},
+    "blocks-of-first-head": {"block-lists"},
+    "merge-odd-part": {"merge"},
+    "merge-empty-nan": {"merge"},
+}
 
 
 def words_of(finding):
@@ -145,6 +156,15 @@ def test_audit_names_the_defect_and_its_case_file_replays_it(report_of, kernel):
 def test_one_defect_is_one_finding(report_of, defect):
     flags = ["--device", "cpu", "--cases", 90, "--skip", "limits,sizes"]
     assert len(report_of("audit", "--kernel", f"cpu+{defect}", *flags)["findings"]) == 1
+
+
+@pytest.mark.parametrize("defect", SERVING)
+def test_a_defect_of_a_serving_form_is_one_finding_that_needs_the_form(report_of, defect):
+    probes = "reference,options,poison,pages,empty"
+    (finding,) = report_of("audit", "--kernel", f"cpu+{defect}", "--probe", probes, "--cases", 220)[
+        "findings"
+    ]
+    assert SERVING[defect] <= set(finding["trigger"]) and ON_CPU[defect][1] in words_of(finding)
 
 
 def test_a_misplaced_window_is_named_though_it_meets_freed_pages(report_of):

@@ -92,6 +92,7 @@ const Option kBlockLists{
           const int64_t keys = random.pick({1, 16, 64});
           list_blocks(p, random.percent(50) ? 1 : keys, keys, random);
         },
+    .edges = {[](Problem& p, Recipe&, Random& random) { list_blocks(p, 1, 1, random); }},
     .noun = "lists of blocks",
     .trait = "block-lists",
     .words = "lists of blocks",
@@ -114,6 +115,7 @@ const Option kMergeParts{
     .make_room = make_room_for_parts,
     .usual = [](Problem& p) { merge(p, 2); },
     .draw = [](Problem& p, Random& random) { merge(p, random.pick({2, 2, 3, 5, 9})); },
+    .edges = {[](Problem& p, Recipe&, Random&) { merge(p, 3); }},
     .noun = "merging",
     .trait = "merge",
     .words = "a merge of partial results",
