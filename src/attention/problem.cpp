@@ -113,7 +113,7 @@ bool Problem::uses(Role role) const {
     return options;
   }();
   if (kBringers[role] != nullptr) return kBringers[role]->is_on(*this);
-  if (pass_of(role) == Pass::backward) return backward;
+  if (pass_of(role) == Pass::backward) return backward && !(role == Role::dv && has_joint_gradient());
   if (is_index(role)) return role == Role::block_table ? paged() : !indices(role).empty();
   if (std::ranges::count(kDescales, role) != 0)
     return role == Role::q_descale ? is_scaled(dtype) : is_quantised();
@@ -224,7 +224,8 @@ void validate(const Problem& p) {
                                    name_of(p.dtype)));
   }
   if (p.backward && !p.can_have_gradients()) {
-    throw Inconclusive("gradients are not modelled for a paged, quantised or growing cache");
+    throw Inconclusive(
+        "gradients are not modelled for a paged, quantised or growing cache, lists of slots, or a merge");
   }
 }
 

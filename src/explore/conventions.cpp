@@ -105,8 +105,7 @@ void settle_guesses(Runner& runner, const Pins& pins, const Problem& plain, Repo
   if (is_open(ATTN_V_DIM) && pins.v_dims.empty() && plain.v_dim == plain.head_dim &&
       !takes_other_v_dim(runner, trial))
     abilities.features &= ~uint64_t{ATTN_V_DIM};
-  if (is_open(ATTN_KV_DTYPE) && !plain.is_quantised() && !plain.is_coded() &&
-      ignores_cache_factors(runner, trial))
+  if (is_open(ATTN_KV_DTYPE) && !plain.has_narrow_kv() && ignores_cache_factors(runner, trial))
     abilities.features &= ~uint64_t{ATTN_KV_DTYPE};
   if (is_open(ATTN_ALIBI) && !abilities.limits.head_slopes && takes_only_head_slopes(runner, trial)) {
     abilities.limits.head_slopes = true;
@@ -125,9 +124,10 @@ void declare_built_in(Runner& runner, const Problem& problem, Report& report) {
   abilities.built_in = 0;
   for (const Option* option : kOptions) {
     // A plug-in declares its options, but cannot say that it has one mask or score of its own.
-    const bool may_be = option->form() == Option::Form::function
-                            ? !abilities.is_ours
-                            : abilities.is_function && option->form() != Option::Form::none;
+    const bool may_be =
+        option->form() == Option::Form::function
+            ? !abilities.is_ours
+            : abilities.is_function && option->form() != Option::Form::none && option->make_room == nullptr;
     if (may_be && option->needs_feature(problem)) abilities.built_in |= option->feature & ~abilities.features;
   }
   if (abilities.built_in == 0) return;

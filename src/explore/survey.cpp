@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "attention/coding.hpp"
 #include "attention/index_check.hpp"
 #include "core/text.hpp"
 #include "explore/conventions.hpp"
@@ -200,9 +201,17 @@ class Surveyor {
     keep_if(ATTN_SEQUSED, packed({.queries = packs, .keys = packs, .used_keys = true}));
   }
 
+  void survey_codings() {
+    if (!space_.abilities.has(ATTN_KV_CODES)) return;
+    for (const std::string& format : usual_codings()) {
+      if (takes([&](Problem& p) { use_coding(p, format); }, false)) space_.codings.push_back(format);
+    }
+  }
+
   void survey_one_by_one() {
     survey_lengths();
     survey_options();
+    survey_codings();
     survey_sizes();
   }
 
@@ -247,7 +256,10 @@ class Surveyor {
 
 void report_space(const Space& space, const Abilities& declared, Report& report) {
   const Abilities& learned = space.abilities;
-  const uint64_t fixed = features_of(space.plain) | learned.built_in;
+  uint64_t fixed = features_of(space.plain) | learned.built_in;
+  // A function's lists and parts come from its binding, and it declares none.
+  for (const Option* option : kOptions)
+    fixed |= learned.is_function && option->make_room != nullptr ? option->feature : 0;
   const uint64_t v_dim = space.dim_pairs.empty() ? 0 : ATTN_V_DIM;
   if (const auto names = feature_names(~declared.features & ~fixed); !names.empty()) {
     report.assume("not declared by the kernel, so not varied: " + listed(names));

@@ -5,6 +5,7 @@
 #include "io/interpret/cache.hpp"
 #include "io/interpret/codes.hpp"
 #include "io/interpret/head_axes.hpp"
+#include "io/interpret/new_rows.hpp"
 #include "io/interpret/past.hpp"
 #include "io/interpret/precision.hpp"
 #include "io/interpret/reading.hpp"
@@ -142,11 +143,13 @@ void settle_descales(Fields& fields, Problem& problem) {
 SavedCall all_readings(Fields& fields, const ReadOptions& options) {
   SavedCase common;
   join_past(fields);
+  set_new_rows_apart(fields);
   const bool is_decoded = decode_cache(fields, options.flags);
   unfold_latent(fields, options.flags);
   unfold_index_lists(fields);
   settle_gradients(fields, options.flags);
   read_stored_options(fields, options.flags, common);
+  common.problem.joint_gradient = common.problem.latent > 0 && fields.find("dv") == nullptr;
   if (is_decoded && !common.problem.is_coded()) common.problem.kv_dtype.clear();  // It named the codes' type.
   settle_precision(fields, options.precision, common.problem);
   if (is_decoded) allow_for_decoding(common.problem);
