@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.22)
-project(attn_check VERSION 0.1.0 LANGUAGES C CXX)
+project(attn_check VERSION 0.2.0 LANGUAGES C CXX)
 
 option(ATTN_CHECK_CUDA "Build the GPU code when nvcc is found" ON)
 option(ATTN_CHECK_TESTS "Build the tests and benchmarks" OFF)

@@ -88,6 +88,7 @@ Trial trial_for_saved(Session& session, const SavedCase& saved, const Source& so
   const ProblemFlags& flags = source.options.flags;
   Trial trial = saved.trial.empty() ? Trial{.subject = {saved.problem}} : trial_from_json_text(saved.trial);
   flags.apply_to(trial.problem());
+  if (trial.reruns.delays && !session.supervisor.on_gpu()) trial.reruns = {};
   if (!saved.recipe_only) trial.subject.source = source;
   const Abilities& abilities = session.supervisor.abilities();
   if (saved.trial.empty() || abilities.requires_that(ATTN_NEEDS_CONTIGUOUS))
