@@ -104,10 +104,13 @@ class Sweep {
     trial.reruns = {kMostRepeats, kSecondsPerSeed, options_.disturb, mix(options_.seed, number)};
     const Observation observation = investigator_.examine(trial);
     const std::string problem = describe(trial.problem());
-    if (observation.outcome != Outcome::called)
+    // The user asked for another shape, so this one is only there to race.
+    if (!observation.passed() && !observation.shows(Code::race)) {
       return session_.report.assume(
-          fmt::format("no case fills the card ({}): {}", problem, observation.reason));
-    investigator_.consider(trial, observation, number);
+          fmt::format("no case fills the card ({}): {}", problem,
+                      observation.finding ? observation.finding->message : observation.reason));
+    }
+    if (observation.failed()) investigator_.consider(trial, observation, number);
     session_.report.results.push_back(
         {"full card", fmt::format("{} of {} wrong, on {}", with_commas(observation.reruns.wrong),
                                   counted(observation.reruns.runs, "run"), problem)});

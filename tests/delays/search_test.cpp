@@ -7,6 +7,7 @@
 
 #include "core/error.hpp"
 #include "probes/delays.hpp"
+#include "probes/packing.hpp"
 #include "probes/registry.hpp"
 #include "tests/fake_runner.hpp"
 #include "triage/casebook.hpp"
@@ -237,6 +238,18 @@ TEST(RaceProbe, OnAGpuItFillsTheCardUndelayedAndThenDelays) {
 
   runner.abilities().limits.batch = 1;
   EXPECT_EQ(on_a_full_card(base, runner.abilities()).problem().shape_of(Role::q), (Dims{1, 128, 1024, 64}));
+}
+
+TEST(RaceProbe, APackedBatchFillsTheCardWithMoreSequences) {
+  const Abilities abilities{.dtypes = 1 << ATTN_F16, .features = ATTN_VARLEN | ATTN_PAGED | ATTN_SEQUSED};
+  for (const Packing& packing : {Packing{.queries = true, .keys = true}, Packing{.page_size = 16}}) {
+    Trial trial = usual();
+    Random random(0);
+    pack(trial.problem(), packing, abilities, random);
+    const Problem full = on_a_full_card(trial, abilities).problem();
+    EXPECT_NO_THROW(validate(full));
+    EXPECT_TRUE(full.batch == 32 && full.paged() == trial.problem().paged());
+  }
 }
 
 }  // namespace

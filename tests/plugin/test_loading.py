@@ -32,6 +32,11 @@ def test_the_frozen_plugin_passes(check):
     assert result.returncode == 0, result.stdout
 
 
+def test_the_layout_of_later_releases_stands_too(check):
+    result = check(FROZEN + Path(__file__).with_name("frozen-0.2.0.h").read_text())
+    assert result.returncode == 0, result.stdout
+
+
 def test_an_option_that_it_does_not_declare_is_never_passed(check):
     result = check(FROZEN, "--softcap", "1")
     assert result.returncode == 3
