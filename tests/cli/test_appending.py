@@ -63,7 +63,7 @@ def test_a_dense_cache(randn, attention, save, report):
     ],
 )
 def test_a_wrong_slot_is_found(appending, save, finding, slot, words, note):
-    appending["v_cache_after"][*slot, 2, 5] += 1
+    appending["v_cache_after"][slot][2, 5] += 1
     found = finding(1, "check", save(appending))
     assert found["code"] == "input-modified" and words in found["message"] and note in str(found["notes"])
 

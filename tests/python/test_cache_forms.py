@@ -130,3 +130,8 @@ def test_bytes_for_scales_are_read_only_in_a_published_format():
     assert assert_attention(**call | as_bytes, layout="bshd")
     with pytest.raises(InputError, match="for blocks of 64 columns that may be powers of two or fp8"):
         assert_attention(**call | {name: x[..., :1] for name, x in as_bytes.items()}, layout="bshd")
+
+
+def test_a_function_is_not_taken_to_have_a_plugins_form_built_in():
+    report = audit("with_kvcache", merge_parts=2)
+    assert report.verdict == "inconclusive" and "does not declare merging" in str(report)

@@ -33,7 +33,11 @@ bool is_slot_mapping(const Leftover& leftover) {
 /// In the type that the cache was given, which it had in the file too.
 Field with_type_of(const TensorView& cache, Field field) {
   auto& array = std::get<Array>(field.value);
-  if (!is_floating(array.element)) array.element = element_of(cache.dtype);
+  if (!is_floating(array.element)) {
+    require(size_of(array.element) == size_of(cache.dtype), "{} is {}, which cannot hold the bits of {}",
+            field.label, name_of(array.element), name_of(cache.dtype));
+    array.element = element_of(cache.dtype);
+  }
   if (array.element != element_of(cache.dtype)) array = converted(array, cache.dtype);
   return field;
 }

@@ -46,6 +46,7 @@ void Forms::forget() {
 void Forms::hand_over(const Trial& trial, const Abilities& abilities, const Tensors& staged, AttnCall& call) {
   if (!has_forms(trial.problem(), abilities)) return;
   std::vector<TensorView> inputs;
+  inputs.reserve(kValueInputs.size());
   for (const Role role : kValueInputs) inputs.push_back(staged[role].without_broadcast());
   if (std::vector<uint64_t> sources = device_.hashes(inputs); sources != sources_) {
     device_.synchronize();
