@@ -11,11 +11,15 @@ constexpr int64_t kPrefill = 130;
 constexpr int64_t kPart = 17;
 constexpr int64_t kPast = 600;  ///< Keys before the row, enough for a decoding kernel to split them.
 
+/// Whether row 0 stays on its diagonal only if the keys go with the queries.
+bool keys_go_with_queries(const Problem& p) {
+  return p.align == Align::bottom_right && !p.diagonal && any_is_on(p, &Option::follows_diagonal);
+}
+
 /// Row 0 keeps its values and its keys.
 Trial with_queries(Trial trial, int64_t queries) {
   Problem& p = trial.problem();
-  const bool moves = p.align == Align::bottom_right && !p.diagonal && any_is_on(p, &Option::follows_diagonal);
-  const int64_t keys = p.kv_len - (moves ? p.q_len - queries : 0);
+  const int64_t keys = p.kv_len - (keys_go_with_queries(p) ? p.q_len - queries : 0);
   if (p.ragged()) p = with_sequences(p, {{0, queries, keys}});
   p.q_len = queries;
   p.kv_len = keys;
@@ -36,6 +40,11 @@ std::vector<Trial> derive(const Trial& base, const Scope& scope, Random& random)
   p.dropout = 0;
   // At the top left, row 0 would see one key.
   if (p.align == Align::top_left && abilities.has(ATTN_CAUSAL)) p.causal = false;
+  // Row 0 must not see the keys that go.
+  if (keys_go_with_queries(p) && !p.causal && p.window_right != 0) {
+    if (!abilities.has(ATTN_CAUSAL)) return {};
+    p.causal = true;
+  }
   pack(p, packing_of(p), abilities, random);
   return {prefill, with_queries(prefill, std::min(kPart, p.q_len - 1)), with_queries(prefill, 1)};
 }

@@ -70,3 +70,9 @@ def test_check_runs_the_memory_probes_on_the_given_shape(report_of):
     assert healthy["exit"] == 0
     assert {"bounds", "poison", "layout", "far"} <= set(healthy["coverage"]["probes"])
     assert report_of("check", "--kernel", "cpu+read-past-end", *flags)["codes"] == ["out-of-bounds"]
+
+
+def test_a_row_that_would_lose_keys_with_the_queries_is_no_sign_of_variance(report_of):
+    flags = ["--chunk", 64, "--align", "bottom-right", "--probe", "queries", "--cases", 12]
+    report = report_of("audit", "--kernel", "cpu", "--device", "cpu", *flags)
+    assert (report["exit"], report["codes"]) == (0, []) and report["coverage"]["forward"]["judged"] > 12
