@@ -89,6 +89,9 @@ class Bases {
     change(problem);
     Random random(0);
     complete(problem, packing.value_or(packing_of(space_.usual)), space_, random);
+    // Dropout is judged by its mask, which must be read out.
+    if (problem.dropout > 0 && !problem.can_show_weights() && space_.pins.settings_of(kDropout).empty())
+      return;
     if (std::ranges::count(problems_, problem) == 0) problems_.push_back(problem);
   }
 
