@@ -139,7 +139,7 @@ def test_in_a_child(name: str, examples: list[Example]) -> set[tuple[str, int, s
 def audit(name: str) -> str:
     """The findings of the whole plan, and the seconds until the first error was announced."""
     with tempfile.TemporaryDirectory() as folder:
-        words = [PROGRAM, "audit", "--kernel", name, "--cases", "340", "--json", "report.json"]
+        words = [PROGRAM, "audit", "--kernel", name, "--cases", "500", "--json", "report.json"]
         start, found = time.perf_counter(), ""
         with subprocess.Popen(words, cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as run:
             for line in run.stderr or ():
