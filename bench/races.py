@@ -3,6 +3,7 @@
 Arguments name the parts to run: planted, healthy, cost.
 """
 
+import shlex
 import sys
 from pathlib import Path
 from typing import Any
@@ -12,8 +13,9 @@ from harness import has_gpu, print_header, print_row, report_of
 ROOT = Path(__file__).resolve().parents[1]
 DEFAULT_BUDGET = 60
 LATENT = [f"ring+{name}" for name in ("missing-barrier", "early-release", "short-wait", "early-merge")]
-LATENT += ["cuda+rare-race", f"{ROOT}/tests/delays/racing_triton.py:counts_early"]
-FREQUENT = ["cuda+missing-barrier", "hopper+missing-wait", "hopper+early-release"]
+LATENT += ["cuda+rare-race", shlex.quote(f"{ROOT}/tests/delays/racing_triton.py:counts_early")]
+# The last needs more tiles than its two stages.
+FREQUENT = ["cuda+missing-barrier", "hopper+missing-wait", "hopper+early-release --shape 2,4,1024,64"]
 FORWARD_ONLY = ["hopper", "ring"]
 BOTH_PASSES = ["cuda", "torch:flash", "torch:efficient", "torch:cudnn"]
 BOTH_PASSES += [f"{ROOT}/examples/triton_attention.py:attention"]
@@ -25,7 +27,7 @@ def text_of(notes: list[dict[str, str]], label: str) -> str:
 
 def plain_rate(kernel: str, *flags: str) -> str:
     """At the default shape, and on a full card."""
-    report, _ = report_of("sweep", "--kernel", kernel, "--no-delays", "--seeds", "2", *flags)
+    report, _ = report_of("sweep", "--kernel", *shlex.split(kernel), "--no-delays", "--seeds", "2", *flags)
     counts = report["coverage"]["counts"]
     full = text_of(report["results"], "full card").partition(" run")[0]
     return f"{counts['wrong runs']} of {counts['reruns'] + counts['seeds']}; full card {full or 'not run'}"
@@ -40,7 +42,7 @@ def rate_planted() -> None:
         "kernel | undisturbed | disturbed | default sweep | its finding | delays | racecheck, in the finding"
     )
     for kernel in LATENT + FREQUENT:
-        report, seconds = report_of("sweep", "--kernel", kernel)
+        report, seconds = report_of("sweep", "--kernel", *shlex.split(kernel))
         finding = first_finding(report)
         cells = [
             plain_rate(kernel, "--no-disturb"),

@@ -17,7 +17,6 @@ constexpr int kAllThreads = kThreads + 32;
 static_assert(kConsumers == kWarps);
 
 __device__ void sync_consumers() { asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory"); }
-__device__ void sync_with_producer() { asm volatile("bar.sync 2, %0;" ::"n"(kAllThreads) : "memory"); }
 
 /// A block of rows, and the even or the odd tiles of the keys that they see.
 struct Piece {
@@ -60,7 +59,6 @@ class Forward {
     if (warp() == kConsumers) return produce();
     load_q(0, blockIdx.x);
     await_copies();
-    sync_with_producer();  // The ring is full.
     for (int64_t number = blockIdx.x, turn = 0; number < p.pieces(); number += gridDim.x, ++turn)
       consume(number, turn % 2);
     await_copies();
@@ -82,13 +80,11 @@ class Forward {
     for (int64_t number = blockIdx.x; number < p.pieces(); number += gridDim.x) {
       const Piece piece(p, number);
       for (int tile = 0; tile < piece.tiles; ++tile, ++next_) {
-        if (next_ == kStages) sync_with_producer();
         if (next_ >= kStages) empty(next_).wait_or_trap(next_ / kStages - 1);
         fill(k(next_), k_full(next_), p.k, piece, tile);
         fill(v(next_), v_full(next_), p.v, piece, tile);
       }
     }
-    if (next_ <= kStages) sync_with_producer();
   }
 
   __device__ __forceinline__ void fill(KeyTile to, Barrier full, const View& from, const Piece& piece,
@@ -221,7 +217,7 @@ __global__ void __launch_bounds__(kAllThreads) attention_forward(const __grid_co
 void launch_forward(const Params& params, const AttnCall& call) {
   int processors = 0;
   check_cuda(cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, call.device_index));
-  // Two halves run side by side, and the ring stays full from one piece to the next.
+  // Two halves run side by side, and a block has a next piece to load ahead.
   const int64_t pairs = std::min<int64_t>(tiles_of(params.pieces(), 4), std::max(processors / 2, 1));
   with_element_type(call.q->dtype, [&](auto element) {
     using T = decltype(element);

@@ -46,11 +46,19 @@ Trial smallest_racing_case(Lab& lab, const Failure& race) {
 }
 
 void locate_race(Lab& lab, Failure& race, const Trial& smallest) {
-  Trial delayed = with_delays(smallest, 400, 2, smallest.subject.recipe.seed);
-  const Observation observation = smallest.reruns.delays ? race.observation : lab.examine(delayed);
+  Trial delayed;
+  Observation observation = race.observation;
+  const auto places = [&](const Trial& trial) {
+    delayed = with_delays(trial, 400, 2, trial.subject.recipe.seed);
+    observation = lab.examine(delayed);
+    return !observation.holds().empty() && strike_rate(observation) >= kReliableStrike;
+  };
+  // A hold needs no full card, and on a small case many more schedules get their turn.
+  const Trial small = cut_down(smallest, 512, lab.runner().abilities());
+  const bool is_placed = !smallest.reruns.delays &&
+                         ((small != smallest && lab.admits(small) && places(small)) || places(smallest));
   std::vector<Note>& notes = race.observation.finding.value().notes;
-  if (observation.holds().empty() || strike_rate(observation) < kReliableStrike)
-    return notes.push_back({"delays", meaning_of(observation)});
+  if (!is_placed) return notes.push_back({"delays", meaning_of(observation)});
   const auto rate = std::ranges::find(notes, "rate", &Note::label);
   Failure located{.trial = delayed, .observation = observation, .settled = true};
   if (rate != notes.end()) {

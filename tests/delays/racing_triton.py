@@ -1,7 +1,7 @@
 """Attention in Triton whose keys are split between two programs. The later one merges both parts.
 
 `counts_early` counts a part as done before it is stored. The part with fewer keys ends microseconds ahead of
-the other, so that does no harm unless it is held up.
+the other, so that does no harm unless it is held up, or a full card starts it late.
 """
 
 import triton
