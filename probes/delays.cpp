@@ -82,7 +82,8 @@ class Search {
     if (unheld.outcome == Outcome::refused || unheld.outcome == Outcome::skipped) return unheld;
     if (unheld.outcome == Outcome::undecided) return not_tried(unheld.reason);
     const bool races = unheld.shows(Code::race);
-    if (unheld.failed() && !races) return not_tried("the patched kernel fails with no delay on some cases");
+    if (unheld.failed() && !races)
+      return not_tried("the patched kernel fails on some cases with no warp held up");
     if (races && strike_rate(unheld) >= kReliableStrike) return confirm({}).value_or(unheld);
     sites_ = unheld.sites;
     if (sites_.empty()) return not_tried("the call launches no kernel that can be patched");

@@ -1,7 +1,10 @@
-"""Version 0.1.0 wrote the files in frozen-0.1.0. Never write them again: later versions must read them.
+"""Each frozen folder holds files that its version wrote. Never write them again: later ones must read them.
 
-stored.h5  `check` of a causal bshd call whose out[batch 0, head 1, row 9, column 3] was raised by 0.5
-trial.h5   `audit --kernel cpu+causal-off-by-one`
+stored.h5   `check` of a causal bshd call whose out[batch 0, head 1, row 9, column 3] was raised by 0.5
+trial.h5    `audit --kernel cpu+causal-off-by-one`
+chunks.h5   `audit --kernel cpu+chunk-by-row`
+lists.h5    `audit --kernel cpu+padding-ends-list`
+delayed.h5  `sweep --kernel ring+early-release --shape 1,2,256,64`
 """
 
 import shutil
@@ -9,6 +12,7 @@ from pathlib import Path
 
 import h5py
 import numpy as np
+import pytest
 
 FROZEN = Path(__file__).with_name("frozen-0.1.0")
 
@@ -18,11 +22,23 @@ def test_frozen_results_are_judged_as_before(finding):
     assert (found["code"], list(found["index"].values())) == ("mismatch", [0, 1, 9, 3])
 
 
-def test_a_frozen_trial_replays(finding, report):
-    assert (
-        finding(1, "check", FROZEN / "trial.h5", "--kernel", "cpu+causal-off-by-one")["code"] == "wrong-mask"
-    )
-    report(0, "check", FROZEN / "trial.h5", "--kernel", "cpu")
+@pytest.mark.parametrize(
+    ("file", "defect", "code"),
+    [
+        ("frozen-0.1.0/trial.h5", "causal-off-by-one", "wrong-mask"),
+        ("frozen-0.2.0/chunks.h5", "chunk-by-row", "wrong-mask"),
+        ("frozen-0.2.0/lists.h5", "padding-ends-list", "non-finite-output"),
+    ],
+)
+def test_a_frozen_trial_replays(finding, report, file, defect, code):
+    assert finding(1, "check", FROZEN.parent / file, "--kernel", f"cpu+{defect}")["code"] == code
+    report(0, "check", FROZEN.parent / file, "--kernel", "cpu")
+
+
+def test_a_frozen_race_keeps_its_bad_run_and_takes_a_control_without_delays(finding, report):
+    file = FROZEN.with_name("frozen-0.2.0") / "delayed.h5"
+    assert finding(1, "check", file)["code"] == "mismatch"
+    report(0, "check", file, "--kernel", "cpu")
 
 
 def test_a_later_format_is_refused(refusal, tmp_path):

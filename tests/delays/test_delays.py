@@ -37,8 +37,9 @@ def source_at(note):
 def test_a_latent_race_gets_its_line_and_strikes_in_every_replay(report_of, kernel):
     (finding,) = report_of("sweep", "--kernel", kernel, "--seeds", 2, "--repeats", 100)["findings"]
     assert finding["code"] == "race" and "held" in notes_of(finding)
-    before, after = source_at(notes_of(finding)["source"])
-    assert LATENT[kernel][0] in before and LATENT[kernel][1] in after, finding
+    first, last = LATENT[kernel]
+    sources = [source_at(note["text"]) for note in finding["notes"] if note["label"] == "source"]
+    assert any(first in before and last in after for before, after in sources), finding
 
     (again,) = report_of(*shlex.split(finding["replay"])[1:])["findings"]
     wrong, runs = again["message"].split(" in ")[1].split()[:3:2]

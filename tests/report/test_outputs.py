@@ -16,11 +16,13 @@ def is_within(old, new):
     return old == new
 
 
-def test_the_frozen_report_is_read_and_written_unchanged(cli, frozen):
-    result = cli("merge", frozen, "--json", "-")
+@pytest.mark.parametrize(("version", "code"), [("0.1.0", "mismatch"), ("0.2.0", "wrong-mask")])
+def test_a_frozen_report_is_read_and_written_unchanged(cli, frozen, version, code):
+    stored = frozen.with_name(f"frozen-{version}.json")
+    result = cli("merge", stored, "--json", "-")
     assert result.returncode == 1
-    assert is_within(json.loads(frozen.read_text()), json.loads(result.stdout))
-    assert "error[mismatch]" in result.stderr
+    assert is_within(json.loads(stored.read_text()), json.loads(result.stdout))
+    assert f"error[{code}]" in result.stderr
 
 
 def test_the_terminal_form(cli, frozen):
