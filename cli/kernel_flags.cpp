@@ -114,7 +114,9 @@ void KernelFlags::declare(Arguments& arguments, bool splits) {
       [&](Text text) { options.requirements.push_back(fmt::format("top-k={}", parse_integer(text, 1))); },
       "The lanes in each query's list of indices, for a Python kernel that takes such lists");
   arguments.flag("--exact", options.exact, "Judge every element in fp64, with no screen before it");
-  arguments.switch_on("--no-delays", options.no_delays, "Hold up no warps to bring out races on a GPU");
+  arguments.flag(
+      "--delays", [this](bool on) { options.no_delays = !on; },
+      "Hold up warps on a GPU, to bring out latent races (default: on)");
   arguments.switch_on("--no-refusals", no_refusals, "Fail if the kernel refuses an ordinary case");
 
   arguments.group("Case files");

@@ -82,8 +82,7 @@ class Search {
     if (unheld.outcome == Outcome::refused || unheld.outcome == Outcome::skipped) return unheld;
     if (unheld.outcome == Outcome::undecided) return not_tried(unheld.reason);
     const bool races = unheld.shows(Code::race);
-    if (unheld.failed() && !races)
-      return not_tried("the patched kernel fails on some cases with no warp held up");
+    if (unheld.failed() && !races) return explain_unheld(unheld);
     if (races && strike_rate(unheld) >= kReliableStrike) return confirm({}).value_or(unheld);
     sites_ = unheld.sites;
     if (sites_.empty()) return not_tried("the call launches no kernel that can be patched");
@@ -102,6 +101,7 @@ class Search {
       if (!is_given) holds = draw_schedule(sites_, random);
       Observation seen = run_with(holds, is_given ? kRunsToRate : 1);
       if (seen.shows(Code::hang)) return suspect_deadlock(seen);
+      if (seen.outcome == Outcome::undecided && !races && !once) return not_tried(seen.reason);
       if (strike_rate(seen) == 0) continue;
       holds = shrink(holds);
       // A race that strikes patched code now and then would be laid to whichever holds were there.
@@ -125,6 +125,25 @@ class Search {
   Observation run_with(const Holds& holds, int64_t runs, double seconds = 0.25) {
     Observation observation = runner_.run(trial_with({holds}, runs, seconds));
     if (!holds.empty()) runs_ += std::max<int64_t>(observation.reruns.runs - 1, 0);
+    return observation;
+  }
+
+  /// Patches change the timing too, so a race may go the wrong way every time. But so might a faulty patch.
+  Observation explain_unheld(const Observation& unheld) {
+    Trial plain = trial_;
+    plain.reruns = {};
+    const bool is_wrong = !unheld.fatal && !unheld.figures.empty();
+    Observation observation = is_wrong ? runner_.run(plain) : unheld;
+    if (!observation.passed())
+      return not_tried("the patched kernel fails on some cases with no warp held up");
+    const Finding& seen = unheld.finding.value();
+    observation.finding = {
+        .code = Code::suspect,
+        .message = seen.tensor + " is wrong once the kernel is patched for delays, as in a race",
+        .tensor = seen.tensor,
+        .key = "patched",
+        .notes = {{"effect", seen.message}},
+        .pass = seen.pass};
     return observation;
   }
 

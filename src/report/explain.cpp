@@ -174,7 +174,8 @@ Explanation explanation_of(Code code) {
               "The error is beyond what independent rounding errors give, and within the worst case. "
               "Correct kernels get there on correlated inputs, and the saved tensors alone cannot settle "
               "it. `sanitize` also gives this code to the sanitizer's warnings, and `check` to NaN or Inf in "
-              "a saved tensor whose name it does not know.",
+              "a saved tensor whose name it does not know. `sweep` and `audit` give it to a kernel that goes "
+              "wrong or does not end under the patches for delays, which a race or the patches may cause.",
               "Run `check` again with --kernel, which replays the call on inputs that decide the "
               "question."};
     case Code::low_precision:

@@ -13,6 +13,7 @@ namespace {
 
 std::string meaning_of(const Observation& delayed) {
   if (delayed.outcome != Outcome::called) return delayed.reason;
+  if (delayed.shows(Code::suspect)) return delayed.finding.value().message;
   const RerunCounts& counts = delayed.reruns;
   if (strike_rate(delayed) >= kReliableStrike)
     return "it strikes with no warp held up, so delays cannot place it";

@@ -74,3 +74,9 @@ def test_pytorch_drifts_in_dq_and_has_no_race(report_of, backend):
     report = report_of("sweep", "--kernel", f"torch:{backend}", *flags)
     assert report["exit"] == 0
     assert [(found["code"], found["tensor"]) for found in report["findings"]] == [("nondeterministic", "dq")]
+
+
+@pytest.mark.parametrize("flag", ["--delays", "--no-delays"])
+def test_the_cpu_has_no_warps_to_delay(report_of, flag):
+    report = report_of("sweep", "--kernel", "cpu", "--shape", "1,1,16,16", "--seeds", 1, "--repeats", 2, flag)
+    assert report["exit"] == 0 and "delay" not in str([report["assumed"], report["coverage"]["counts"]])

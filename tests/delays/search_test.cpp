@@ -193,6 +193,22 @@ TEST(Delays, WhatFailsWithNoHoldIsNotLaidToThemAndIsSaid) {
   }
 }
 
+TEST(Delays, AKernelThatIsWrongOnlyWhenPatchedIsSuspect) {
+  FakeRunner runner([](const Trial& trial) { return trial.reruns.delays ? wrong(1) : passing(); });
+  Trial trial = delayed();
+  const Finding finding = finding_of(runner, trial);
+  EXPECT_TRUE(finding.code == Code::suspect && !finding.is_error());
+}
+
+TEST(Delays, SchedulesThatCouldNotRunAreNotTakenForPassed) {
+  const auto gives_up = [](const Trial&) {
+    return Observation{.outcome = Outcome::undecided, .reason = "lost"};
+  };
+  FakeRunner runner(kernel([](const Holds& holds) { return !holds.empty(); }, gives_up));
+  EXPECT_EQ(examine_delays(runner, delayed()).remarks,
+            std::vector<std::string>{"delays were not tried: lost"});
+}
+
 /// A race that strikes by itself from 2 batch entries and 256 keys on.
 Failure pursued(const Rule& strikes, Trial& smallest) {
   FakeRunner runner([&](const Trial& trial) {
