@@ -46,7 +46,9 @@ class Hosted:
 
     def forward(self, batch=2, **given):
         """On 3 heads of 5 rows and 4 columns."""
-        self.tensors = {name: torch.randn(batch, 3, 5, 4) for name in ("q", "k", "v", "out", "dout")}
+        self.tensors = {
+            name: torch.randn(batch, 3, 5, 4) for name in ("q", "k", "v", "out", "dout", "dq", "dk", "dv")
+        }
         self.tensors |= {name: value for name, value in given.items() if torch.is_tensor(value)}
         fields = dict(batch=batch, heads=3, kv_heads=3, q_len=5, kv_len=5, head_dim=4, v_dim=4, scale=0.5)
         fields |= dict(window_left=-1, window_right=-1, message_size=len(self.buffer))
