@@ -54,7 +54,8 @@ def extra_bytes(reference: Reference, inputs: Inputs, **options: object) -> int:
     taken = before - torch.cuda.mem_get_info()[0]
     torch.cuda.synchronize()
     q = inputs["q"]
-    elements = q.numel() * (4 if "dout" in inputs else 1) + q.numel() // q.shape[3]
+    rows = q.numel() // q.shape[3]
+    elements = rows * (inputs["v"].shape[3] + 1) + (3 * q.numel() if "dout" in inputs else 0)
     return taken - 16 * elements
 
 
@@ -142,6 +143,51 @@ def bench_paged_decode(reference: Reference) -> None:
     print_speed("reference, paged decode", ours, median_seconds(peer), 4)
 
 
+def bench_latent(reference: Reference, what: str, table: torch.Tensor, pages: int, page: int) -> float:
+    """128 heads of one query for each row of `table`. Returns our seconds."""
+    size, latent = 576, 512
+    batch, keys = len(table), table.shape[1] * page
+    q = torch.randn(batch, 128, 1, size, dtype=torch.bfloat16, device="cuda")
+    cache = torch.randn(pages, 1, page, size, dtype=q.dtype, device="cuda")
+
+    def peer() -> torch.Tensor:
+        # The heads pose as rows, and V is a view of the gathered K.
+        rows = cache[table].view(batch, 1, keys, size).double()
+        return math_attention(q.transpose(1, 2).double(), rows, rows[..., :latent], False).transpose(1, 2)
+
+    inputs = {"q": q, "k": cache, "v": cache[..., :latent]}
+    options = {"kv_len": keys, "latent": latent, "page_size": page, "pages": pages}
+    paging = options | {"block_table": table.flatten().tolist(), "seqused_k": [keys] * batch}
+    ours = time_ours(reference, inputs, **paging)  # type: ignore[arg-type]
+    torch.testing.assert_close(
+        reference.fetch("out", (batch, 128, 1, latent)).value, peer(), rtol=0, atol=1e-12
+    )
+    print_speed(what, ours, median_seconds(peer), 4)
+    extra = extra_bytes(reference, inputs, **paging)
+    print_row("the same, extra memory", f"{extra / GIB:.2f} GiB", "", "", "under 1 GiB", extra < GIB)
+    return ours
+
+
+def bench_latent_decode(reference: Reference) -> None:
+    pages = 64 * 8192 // 64
+    bench_latent(
+        reference, "latent paged decode", torch.randperm(pages, device="cuda").view(64, -1), pages, 64
+    )
+
+
+def bench_top_k(reference: Reference) -> None:
+    """64 tokens, each with a list of its own."""
+
+    def seconds(lanes: int, slots: int) -> float:
+        lists = torch.rand(64, slots, device="cuda").topk(lanes).indices
+        return bench_latent(reference, f"top-{lanes} of {slots} keys", lists, slots, 1)
+
+    usual, short_cache, long_lists = seconds(2048, 131072), seconds(2048, 8192), seconds(8192, 131072)
+    ratios = f"{usual / short_cache:.2f}x and {long_lists / usual:.2f}x"
+    met = usual < 1.25 * short_cache
+    print_row("the cost of 16 times the cache, and of 4 times k", ratios, "", "", "follows k", met)
+
+
 def bench_small(reference: Reference) -> None:
     inputs = normal_inputs((2, 4, 200, 64), backward=True)
     ours, peer = (
@@ -159,7 +205,8 @@ def main() -> None:
     print_speed("CPU reference 1,8,2048,128", ours, median_seconds(lambda: run_peer(inputs)), 1)
     if has_gpu("GPU reference"):
         reference = Reference("cuda")
-        for bench in (bench_small, bench_training_shape, bench_functions, bench_growth, bench_paged_decode):
+        training = (bench_small, bench_training_shape, bench_functions, bench_growth)
+        for bench in (*training, bench_paged_decode, bench_latent_decode, bench_top_k):
             bench(reference)
 
 

@@ -119,14 +119,12 @@ void sanitize_program(const SanitizeFlags& flags, Report& report) {
 }
 
 Words audit_command(const SanitizeFlags& flags, const std::string& json, const std::string& log) {
-  // The audit's own verdict would say "pass" of calls in which the sanitizer has found faults.
-  Words words{"sh", "-c", R"(exec "$@" > /dev/null)", "sh", own_program(), "audit", "--kernel", flags.kernel};
-  words.insert(words.end(), {"--timeout", "300", "--json", json, "--for-sanitizer", log});
+  Words words{"audit", "--kernel", flags.kernel, "--timeout", "300", "--json", json, "--for-sanitizer", log};
   for (const auto& [flag, value] : {std::pair{"--cases", "12"}, {"--device", "cuda"}}) {
     if (std::ranges::count(flags.for_audit, flag) == 0) words.insert(words.end(), {flag, value});
   }
   words.insert(words.end(), flags.for_audit.begin(), flags.for_audit.end());
-  return words;
+  return sanitizer::own_command(words, false);
 }
 
 void sanitize_kernel(const SanitizeFlags& flags, Report& report) {

@@ -1,10 +1,9 @@
 #include "cli/tracing.hpp"
 
-#include <sys/mman.h>
 #include <unistd.h>
 
 #include "io/bytes.hpp"
-#include "io/descriptor.hpp"
+#include "io/memory_file.hpp"
 #include "io/process.hpp"
 
 namespace attn {
@@ -13,12 +12,12 @@ namespace {
 std::string ask_python(const std::string& python, const std::string& job, const std::string& name,
                        const std::string& detail) {
   constexpr int kAnswer = 3;
-  const Descriptor answer(memfd_create("attn-check answer", MFD_CLOEXEC));
+  const MemoryFile answer;
   const Ending ending =
       Process({.words = {python_interpreter(python), package_folder() / "_host.py", job, name, detail},
                .descriptors = {{STDOUT_FILENO, STDERR_FILENO}, {kAnswer, answer.get()}}})
           .wait();
-  std::string text(map_file(fmt::format("/proc/self/fd/{}", answer.get())).text());
+  std::string text = answer.text();
   if (text.empty()) reject("{}: reading it ends Python with {}", name, ending.describe());
   if (ending.code == 3) throw Inconclusive(text);
   if (ending.code != 0) throw InputError(text);

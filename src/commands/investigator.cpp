@@ -112,7 +112,7 @@ void Investigator::consider(const Trial& trial, const Observation& observation, 
     const std::scoped_lock lock(briefing_mutex_);
     briefing_ = std::make_shared<Briefing>(casebook_.briefing());
   }
-  if (observation.finding && observation.finding->code == Code::hang && !is_accepted(observation)) ++hangs_;
+  if (observation.shows(Code::hang) && !is_accepted(observation)) ++hangs_;
   if (entry == nullptr) return;
   const Finding finding = finding_of(entry->failure);
   failed_ = failed_ || fails_the_run(finding);

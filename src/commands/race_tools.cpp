@@ -40,12 +40,14 @@ std::vector<Note> ask_race_tools(Session& session, Trial trial) {
     DumpRequest request = session.filing.request;
     request.folder = tools.folder();
     request.stem = "race";
-    std::vector<std::string> words{"sh", "-c", R"(exec "$@" > /dev/null 2>&1)", "sh", own_program(), "check"};
-    words.insert(words.end(), {session.supervisor.dump(trial, request).case_file, "--out", tools.folder()});
+    std::vector<std::string> words{"check", session.supervisor.dump(trial, request).case_file, "--out",
+                                   tools.folder()};
     words.insert(words.end(), session.filing.replay_words.begin(), session.filing.replay_words.end());
     for (const char* tool : {"racecheck", "synccheck"}) {
       Report report;
-      if (tools.run(tool, words, report).end == sanitizer::Outcome::End::interrupted) throw Interrupted();
+      if (tools.run(tool, sanitizer::own_command(words, true), report).end ==
+          sanitizer::Outcome::End::interrupted)
+        throw Interrupted();
       add_notes(notes, tool, report);
     }
   } catch (const Interrupted&) {

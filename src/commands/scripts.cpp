@@ -1,8 +1,6 @@
 #include "commands/scripts.hpp"
 
-#include <fcntl.h>
 #include <fmt/format.h>
-#include <sys/mman.h>
 
 #include <algorithm>
 #include <csignal>
@@ -10,7 +8,7 @@
 
 #include "core/stopwatch.hpp"
 #include "io/atomic_file.hpp"
-#include "io/descriptor.hpp"
+#include "io/memory_file.hpp"
 #include "io/process.hpp"
 #include "runner/interrupt.hpp"
 
@@ -22,8 +20,8 @@ constexpr double kMostSeconds = 120;
 
 std::optional<std::string> run(const std::filesystem::path& path, const ScriptGoal& goal,
                                const std::string& python) {
-  const Descriptor output(memfd_create("script", MFD_CLOEXEC));
-  const Descriptor nothing(open("/dev/null", O_RDONLY | O_CLOEXEC));
+  const MemoryFile output;
+  const MemoryFile nothing;
   Process process({.words = {python_interpreter(python), std::filesystem::absolute(path)},
                    .descriptors = {{0, nothing.get()}, {1, output.get()}, {2, output.get()}},
                    .own_group = true});
@@ -36,7 +34,7 @@ std::optional<std::string> run(const std::filesystem::path& path, const ScriptGo
   bool called = false;
   bool timed_out = false;
   std::string last;
-  std::ifstream lines(fmt::format("/proc/self/fd/{}", output.get()));
+  std::ifstream lines(output.path());
   for (std::string line; std::getline(lines, line); last = line.empty() ? last : line) {
     if (line.starts_with(kScriptSees)) return std::nullopt;
     called = called || line == kScriptCalls;

@@ -1,8 +1,6 @@
 #include "delays/listing.hpp"
 
-#include <fcntl.h>
 #include <fmt/format.h>
-#include <sys/mman.h>
 
 #include <algorithm>
 #include <fstream>
@@ -10,15 +8,13 @@
 #include <utility>
 
 #include "core/error.hpp"
-#include "io/descriptor.hpp"
+#include "io/memory_file.hpp"
 #include "io/process.hpp"
 
 namespace attn::delays {
 namespace {
 
 constexpr double kMostSeconds = 40;
-
-std::string path_of(const Descriptor& file) { return fmt::format("/proc/{}/fd/{}", getpid(), file.get()); }
 
 /// Whether the instruction comes from the same `depth` outermost calls.
 bool is_within(const Instruction& instruction, const std::vector<SourceLine>& lines, size_t depth) {
@@ -68,18 +64,18 @@ Listing read_listing(std::istream& text, const std::string& kernel) {
 
 Listing disassemble(const std::string& disassembler, const std::string& cubin, const std::string& kernel) {
   if (disassembler.empty()) throw Inconclusive("nvdisasm is not installed: pip install 'attn-check[delays]'");
-  const Descriptor input(memfd_create("cubin", MFD_CLOEXEC));
-  const Descriptor output(memfd_create("listing", MFD_CLOEXEC));
-  const Descriptor nothing(open("/dev/null", O_WRONLY | O_CLOEXEC));
-  std::ofstream(path_of(input), std::ios::binary) << cubin;
+  const MemoryFile input;
+  const MemoryFile output;
+  const MemoryFile warnings;
+  std::ofstream(input.path(), std::ios::binary) << cubin;
   const auto ending =
-      Process({.words = {disassembler, "-c", "-gi", "-ndf", path_of(input)},
-               .descriptors = {{STDOUT_FILENO, output.get()}, {STDERR_FILENO, nothing.get()}}})
+      Process({.words = {disassembler, "-c", "-gi", "-ndf", input.path()},
+               .descriptors = {{STDOUT_FILENO, output.get()}, {STDERR_FILENO, warnings.get()}}})
           .wait_for(kMostSeconds);
   if (!ending) throw Inconclusive("nvdisasm takes too long over the kernel's module");
   if (ending->shell_code() != 0)
     throw Inconclusive(fmt::format("{} ends with {}", disassembler, ending->describe()));
-  std::ifstream text(path_of(output));
+  std::ifstream text(output.path());
   return read_listing(text, kernel);
 }
 

@@ -239,8 +239,10 @@ class Surveyor {
     if (space_.longest_q == 0) p.q_len = p.kv_len;
     p.backward = features >= 1 && abilities.backward;
     p.causal = p.causal || (features >= 2 && abilities.has(ATTN_CAUSAL));
-    if (features >= 3 && abilities.has(ATTN_GROUPED_HEADS))
-      p.kv_heads = p.heads % 2 == 0 ? p.heads / 2 : p.heads;
+    if (features >= 3 && abilities.has(ATTN_GROUPED_HEADS)) {
+      p.heads *= p.heads % 2 + 1;
+      p.kv_heads = p.heads / 2;
+    }
     Random random(0);
     complete(p, packing_of(space_.plain), space_, random);
     const bool is_taken = takes([&](Problem& changed) { changed = p; });
@@ -258,8 +260,10 @@ void report_space(const Space& space, const Abilities& declared, Report& report)
   const Abilities& learned = space.abilities;
   uint64_t fixed = features_of(space.plain) | learned.built_in;
   // A function's lists and parts come from its binding, and it declares none.
-  for (const Option* option : kOptions)
-    fixed |= learned.is_function && option->make_room != nullptr ? option->feature : 0;
+  for (const Option* option : kOptions) {
+    if (option->is_on(space.plain) || (learned.is_function && option->make_room != nullptr))
+      fixed |= option->feature;
+  }
   const uint64_t v_dim = space.dim_pairs.empty() ? 0 : ATTN_V_DIM;
   if (const auto names = feature_names(~declared.features & ~fixed); !names.empty()) {
     report.assume("not declared by the kernel, so not varied: " + listed(names));
@@ -296,7 +300,7 @@ std::optional<Problem> find_plain_problem(Runner& runner, const Pins& pins, cons
     if (pins.settings_of(kLseBase).empty()) problem.lse_base_2 = abilities.has(ATTN_LSE_BASE_2);
     const Observation observation =
         call({.subject = {problem}, .natural_order = abilities.natural_order(), .judged = false});
-    const bool raises = observation.finding && observation.finding->code == Code::exception;
+    const bool raises = observation.shows(Code::exception);
     if (observation.outcome == Outcome::called && !raises) {
       declare_built_in(runner, problem, report);
       return problem;

@@ -125,7 +125,7 @@ bool Instrument::is_unwritten(const Trial& trial, const Assessment& assessment) 
 
 void Instrument::read_mask(const Trial& trial, Observation& observation) {
   const Problem& problem = trial.problem();
-  const bool mismatched = observation.finding && observation.finding->code == Code::mismatch;
+  const bool mismatched = observation.shows(Code::mismatch);
   const bool small =
       count_of(problem.shape_of(Role::dropout_keep)) <= 1 << 22 && problem.kv_len <= 64 * problem.v_dim;
   const bool wanted =

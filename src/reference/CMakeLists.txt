@@ -1,6 +1,6 @@
 attn_layer(reference
   SOURCES cpu.cpp cpu_rows.cpp cpu_simd.cpp joint_gradient.cpp reference.cpp rounded_operands.cpp
-  CUDA_SOURCES cuda/compute.cu cuda/decode.cu cuda/general.cu cuda/lean.cu cuda/narrow.cu cuda/scored.cu
+  CUDA_SOURCES cuda/compute.cu cuda/decode.cu cuda/general.cu cuda/lean.cu cuda/narrow.cu cuda/scored.cu cuda/wide.cu
   USES attn_attention attn_device)
 # These let loops with comparisons vectorise. None of them changes how NaN or Inf behave.
 target_compile_options(attn_reference PRIVATE

@@ -222,7 +222,7 @@ Observation Supervisor::run_once(const Trial& trial, bool& lost_solitude) {
   if (!is_delayed_ && work_of(trial.problem()) < 1e8 && observation.outcome == Outcome::called)
     recent_seconds_ =
         std::max(0.9 * recent_seconds_, observation.kernel_seconds - observation.compile_seconds);
-  has_raised_ = on_gpu() && observation.finding && observation.finding->code == Code::exception;
+  has_raised_ = on_gpu() && observation.shows(Code::exception);
   if (observation.fatal) vacate(seat());
   // What stood in the way may have been left by the worker's earlier calls.
   if (observation.fatal && observation.outcome == Outcome::undecided && !fresh)

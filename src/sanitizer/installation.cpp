@@ -4,12 +4,11 @@
 #include <fmt/format.h>
 #include <unistd.h>
 
-#include <cstdio>
-#include <memory>
 #include <regex>
 
 #include "core/environment.hpp"
 #include "core/error.hpp"
+#include "io/memory_file.hpp"
 #include "io/process.hpp"
 
 namespace attn::sanitizer {
@@ -18,16 +17,6 @@ namespace {
 /// That of CUDA 12.3. Before it, --xml takes a value and --kernel-name does not exist.
 constexpr Release kOldestRelease{2023, 3};
 constexpr double kSecondsToAnswer = 30;
-
-/// The start of what the command prints.
-std::string output_of(const std::vector<std::string>& words) {
-  const std::unique_ptr<FILE, int (*)(FILE*)> file(std::tmpfile(), std::fclose);
-  if (!file) throw Inconclusive("cannot make a temporary file");
-  Process({.words = words, .descriptors = {{STDOUT_FILENO, fileno(file.get())}}}).wait_for(kSecondsToAnswer);
-  std::string text(4096, '\0');
-  text.resize(std::max<ssize_t>(0, pread(fileno(file.get()), text.data(), text.size(), 0)));
-  return text;
-}
 
 }  // namespace
 
@@ -52,7 +41,10 @@ std::string find_sanitizer(const std::string& stated) {
 }
 
 std::string usable_version(const std::string& sanitizer) {
-  const std::string text = output_of({sanitizer, "--version"});
+  const MemoryFile output;
+  Process({.words = {sanitizer, "--version"}, .descriptors = {{STDOUT_FILENO, output.get()}}})
+      .wait_for(kSecondsToAnswer);
+  const std::string text = output.text();
   std::smatch found;
   if (!std::regex_search(text, found, std::regex(R"(Version (\d{4}\.[.\d]+))"))) return "unknown";
   if (release_of(found[1]) < kOldestRelease) {

@@ -8,6 +8,7 @@
 
 #include "core/error.hpp"
 #include "core/text.hpp"
+#include "io/process.hpp"
 #include "sanitizer/false_reports.hpp"
 #include "sanitizer/faults.hpp"
 #include "sanitizer/installation.hpp"
@@ -117,6 +118,14 @@ Outcome Session::run(const std::string& tool, const std::vector<std::string>& pr
   report.coverage.ask({tool, gap.empty() ? Answer::judged : Answer::open});
   report.coverage.probes[tool].judged += gap.empty() ? 1 : 0;
   return outcome;
+}
+
+std::vector<std::string> own_command(const std::vector<std::string>& arguments, bool is_silent) {
+  std::vector<std::string> words{"sh", "-c",
+                                 is_silent ? R"(exec "$@" > /dev/null 2>&1)" : R"(exec "$@" > /dev/null)",
+                                 "sh", own_program()};
+  words.insert(words.end(), arguments.begin(), arguments.end());
+  return words;
 }
 
 void add_saved_report(const fs::path& xml, Report& report) {

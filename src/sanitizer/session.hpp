@@ -34,6 +34,10 @@ class Session {
   std::filesystem::path folder_;
 };
 
+/// attn-check with these arguments, as a program to run. Its report is not shown: that would say "pass" of
+/// calls in which the sanitizer has found faults. With `is_silent`, neither are its messages.
+std::vector<std::string> own_command(const std::vector<std::string>& arguments, bool is_silent);
+
 /// Adds the findings of a saved report. Throws InputError.
 void add_saved_report(const std::filesystem::path& xml, Report& report);
 

@@ -106,13 +106,12 @@ Observation Casebook::examine(Trial& trial, const Examined* ahead) {
   const bool was_lost = seen != nullptr && !stands && seen->failed() && !observation.finding;
   if (was_lost) observation = lab_.examine(trial, seen);
   history_elsewhere_ = stands || was_lost ? std::optional(ahead->history) : std::nullopt;
-  const bool hangs = observation.finding && observation.finding->code == Code::hang;
-  if (hangs && briefing().doom_of(trial, false) == nullptr)
+  if (observation.shows(Code::hang) && briefing().doom_of(trial, false) == nullptr)
     observation = confirm_hang(lab_, trial, observation);
   if (is_another_dtype(trial, observation))
     return {.outcome = Outcome::refused, .reason = observation.finding->message};
-  const bool raises = observation.finding && observation.finding->code == Code::exception;
-  if (observation.outcome == Outcome::called && !raises) taken_dtypes_ |= bit_of(trial.problem().dtype);
+  if (observation.outcome == Outcome::called && !observation.shows(Code::exception))
+    taken_dtypes_ |= bit_of(trial.problem().dtype);
   return observation;
 }
 

@@ -67,10 +67,6 @@ void call_unrepeatable(Finding& finding, const Observation& rerun) {
   word_unrepeatable(finding, rerun.failed() ? rerun.finding->message : rerun.reason);
 }
 
-bool hangs(const Observation& observation) {
-  return observation.finding && observation.finding->code == Code::hang;
-}
-
 }  // namespace
 
 Trial with_all_poison(Trial trial, Runner& runner) {
@@ -98,7 +94,7 @@ Observation confirm_hang(Lab& lab, Trial& trial, const Observation& hang) {
   lab.runner().restart();
   const Stopwatch watch;
   Observation again = lab.with_patience(Patience::generous, [&] { return lab.examine(trial); });
-  if (hangs(again)) return again;
+  if (again.shows(Code::hang)) return again;
   if (watch.seconds() > hang.timeout / 4) {
     lab.be_generous();
     return again;
@@ -106,8 +102,8 @@ Observation confirm_hang(Lab& lab, Trial& trial, const Observation& hang) {
   // It was no slow call. Either the machine stood still, or the kernel deadlocks only now and then.
   const Trial repeated = with_reruns(trial, 2000, 2);
   Observation later = lab.with_patience(Patience::generous, [&] { return lab.runner().run(repeated); });
-  if (hangs(later)) trial = repeated;
-  if (hangs(later) || again.finding) return hangs(later) ? later : again;
+  if (later.shows(Code::hang)) trial = repeated;
+  if (later.shows(Code::hang) || again.finding) return later.shows(Code::hang) ? later : again;
   call_unrepeatable(again.finding.emplace(hang.finding.value()), {});
   return again;
 }

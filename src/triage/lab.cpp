@@ -21,8 +21,7 @@ bool is_strictly_alike(const Symptom& before, const Symptom& now) {
 
 Attempt compare(const Failure& failure, const Observation& observation, Likeness likeness) {
   const Symptom before = failure.symptom();
-  const bool shows =
-      observation.failed() || (observation.finding && observation.finding->code == before.code);
+  const bool shows = observation.failed() || observation.shows(before.code);
   if (!shows) {
     const bool as_far = observation.passed() && !observation.blunt &&
                         !(observation.backward_refused && before.pass == Pass::backward);

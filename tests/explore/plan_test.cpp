@@ -89,6 +89,13 @@ TEST(Plan, FindsTheLengthsThatABackwardPassTakes) {
   EXPECT_TRUE(space.usual.backward);
 }
 
+TEST(Plan, OnePinnedKvHeadStillServesAGroup) {
+  FakeRunner runner([](const Trial&) { return passing(); });
+  Report report;
+  const Problem usual = space_of(runner, report, {.kv_heads = {1}}).usual;
+  EXPECT_EQ(std::pair(usual.heads, usual.kv_heads), std::pair(int64_t{2}, int64_t{1}));
+}
+
 TEST(Plan, TheSurveysRefusalsAreCountedAndAnswerTheirQuestion) {
   FakeRunner runner([](const Trial& trial) {
     return trial.problem().windowed() ? Observation{.outcome = Outcome::refused, .reason = "no window of 31"}

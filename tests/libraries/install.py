@@ -11,7 +11,7 @@ import tempfile
 import zipfile
 from pathlib import Path
 
-WHOLE = ("flashinfer-python==0.6.8", "apache-tvm-ffi==0.1.10")
+WHOLE = ("flashinfer-python==0.6.8", "apache-tvm-ffi==0.1.10", "sageattention==1.0.6")
 IN_PART = {
     "vllm==0.36.0": (
         "vllm/v1/attention/ops/triton_unified_attention.py",

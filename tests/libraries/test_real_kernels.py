@@ -4,17 +4,17 @@ import os
 
 import pytest
 
-FLASHINFER = [
-    "--dtype",
-    "fp16",
-    "--head-dim",
-    128,
-    "--v-dim",
-    128,
-]  # It compiles for over a minute for each other one.
+# It compiles for over a minute for each other dtype and head size.
+FLASHINFER = ["--dtype", "fp16", "--head-dim", 128, "--v-dim", 128]
+VLLM = "py:vllm.v1.attention.ops.triton_unified_attention:unified_attention"
+SGLANG_DECODE = "py:sglang.kernels.ops.attention.decode_attention:decode_attention_fwd"
 KERNELS = {
-    "vllm": ["py:vllm.v1.attention.ops.triton_unified_attention:unified_attention"],
-    "sglang-decode": ["py:sglang.kernels.ops.attention.decode_attention:decode_attention_fwd"],
+    "vllm": [VLLM],
+    "vllm-fp8-cache": [VLLM, "--kv-dtype", "e4m3"],
+    "sglang-decode": [SGLANG_DECODE],
+    "sglang-latent": [SGLANG_DECODE, "--latent", 512, "--head-dim", 576, "--kv-heads", 1],
+    "sglang-fp8-cache": [SGLANG_DECODE, "--kv-dtype", "e4m3", "--computes", "qk=fp8,p=fp8"],
+    "sage": ["py:sageattention:sageattn", "--computes", "qk=int8", "--arg", "smooth_k=False"],
     "sglang-extend": ["py:sglang.kernels.ops.attention.extend_attention:extend_attention_fwd"],
     "flashinfer-prefill": ["py:flashinfer:single_prefill_with_kv_cache", *FLASHINFER],
     "flashinfer-decode": ["py:flashinfer:BatchDecodeWithPagedKVCacheWrapper", *FLASHINFER],

@@ -87,3 +87,10 @@ def trained_split(q_nope, q_pe, ckv, kpe, sm_scale):
     assert ckv.dim() == 3
     kv = torch.cat([ckv, kpe.detach() if has("rotary") else kpe], 2)[:, None]
     return trained(torch.cat([q_nope, q_pe], 3), kv, ckv.shape[2], sm_scale)
+
+
+def viewed(q, k_cache, v_cache, block_table, cache_seqlens, softmax_scale):
+    assert (
+        v_cache._base is not None and v_cache.untyped_storage().nbytes() == k_cache.untyped_storage().nbytes()
+    )
+    return joint(q, k_cache, block_table, cache_seqlens, v_cache.shape[3], softmax_scale)

@@ -80,3 +80,27 @@ def test_a_library_is_called_by_its_import_path(name, monkeypatch):
     )
     monkeypatch.setenv("FAULTS", "")
     assert not attn_check.check(kernel="py:" + name, device="cpu", probe="reference").passed
+
+
+VLLM = """
+def unified_attention(q, k, v, out, cu_seqlens_q, seqused_k, softmax_scale, causal, block_table,
+                      q_descale, k_descale, v_descale, kv_quant_mode=0, k_scale_cache=None, v_scale_cache=None):
+    assert kv_quant_mode != 2 or k.dtype == torch.int8
+    k, v = k.float(), v.float()
+    if kv_quant_mode == 1:
+        k, v = k * k_descale.flatten()[0], v * v_descale.flatten()[0]
+    if kv_quant_mode >= 2:
+        k, v = (x * scale.view(*x.shape[:3], 1) for x, scale in ((k, k_scale_cache), (v, v_scale_cache)))
+    for i, length in enumerate(seqused_k):
+        rows, pages = slice(*cu_seqlens_q[i : i + 2]), block_table[i, : -(-length // k.shape[1])]
+        keys, values = (t(x[pages].flatten(0, 1)[:length]) for x in (k, v))
+        out[rows] = t(one(t(q[rows]), keys, values, softmax_scale, causal))
+"""
+
+
+@pytest.mark.parametrize("kv_dtype", ["none", "e4m3", "int8", "e4m3:token"])
+def test_vllm_is_told_the_format_of_its_cache(kv_dtype):
+    Path("vllm.py").write_text("import os, torch\n" + ONE + VLLM)
+    flags = dict(device="cpu", probe="reference", shape=(2, 4, 20, 64), kv_heads=2, kv_dtype=kv_dtype)
+    report = attn_check.check(kernel="py:vllm:unified_attention", **flags)
+    assert report.passed and not report.findings, str(report)

@@ -184,3 +184,11 @@ def test_a_task_with_index_lists_on_a_latent_cache(report_of):
     )
     assert (report["exit"], report["codes"], report["coverage"]["unanswered"]) == (0, [], [])
     assert report["coverage"]["counts"]["workloads"] == 1 and report["coverage"]["largest"]["kv_len"] == 96
+
+
+def test_a_latent_v_is_a_view_of_the_cache():
+    sizes = dict(shape=(2, 4, 1, 96), kv_len=50, kv_heads=1, latent=64, layout="bshd")
+    report = attn_check.check(
+        kernel=f"{latent_kernels.__file__}:viewed", device="cpu", probe="reference", **sizes
+    )
+    assert report.passed, str(report)

@@ -236,7 +236,44 @@ TEST_P(ReferenceTest, DecodesFewQueriesOverTheWholeRange) {
   }
 }
 
-// Even seeds give aligned rows, which the GPU's faster path needs.
+// Even seeds give aligned rows, which the GPU's faster paths need.
+TEST_P(ReferenceTest, SumsWideRowsOverTheWholeRange) {
+  typical_size_ = 0;
+  for (const auto& [q, v] : {std::pair{1.0, 1.0}, {30.0, 1.0}, {1.0, 1e34}, {1.0, 1e-33}}) {
+    Example example = example_of(
+        {.batch = 2, .heads = 20, .q_len = 2, .kv_len = 530, .head_dim = 576, .v_dim = 512, .causal = true},
+        18);
+    scale_input(example, Role::q, q);
+    scale_input(example, Role::v, v);
+    expect_as_plain(example);
+  }
+}
+
+TEST_P(ReferenceTest, SumsWideRowsWithEveryPlainOption) {
+  for (uint64_t seed = 0; seed < 24; seed += 2) {
+    SCOPED_TRACE(seed);
+    constexpr std::array<int64_t, 2> kSizes[] = {{136, 8}, {64, 200}, {320, 256}, {192, 128}};
+    const auto [head_dim, v_dim] = kSizes[seed / 2 % 4];
+    expect_as_plain(example_of({.dtype = seed % 3 == 0 ? DType::f16 : DType::bf16,
+                                .heads = 2,
+                                .q_len = seed < 8 ? 3 : 150,
+                                .kv_len = seed < 16 ? 401 : 90,
+                                .head_dim = head_dim,
+                                .v_dim = v_dim,
+                                .causal = seed % 5 != 0,
+                                .window_left = seed % 7 < 3 ? 140 : -1,
+                                .sinks = seed % 3 == 1,
+                                .backward = seed % 5 == 4},
+                               seed));
+  }
+}
+
+TEST_P(ReferenceTest, SumsWideRowsOfManyBlocksInOneRun) {
+  // So many tiles that none is split, and each walks over several steps of keys.
+  expect_as_plain(
+      example_of({.batch = 300, .heads = 1, .q_len = 1, .kv_len = 450, .head_dim = 8, .v_dim = 136}, 20));
+}
+
 TEST_P(ReferenceTest, SumsGradientsOverManyTilesWithUncheckedRows) {
   Problem problem = small_problem();
   problem.q_len = problem.kv_len = 300;

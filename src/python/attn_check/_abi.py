@@ -102,6 +102,12 @@ _TYPES: dict[str, Any] = {
 class Call(ctypes.Structure):
     _fields_ = tuple((name, _TYPES[kind]) for _, name, kind in CALL_FIELDS)
 
+    @property
+    def has_latent_cache(self) -> bool:
+        """Whether V is the first columns of K's pages. A function that takes V apart is not told."""
+        k, v = self.k.contents, self.v.contents
+        return bool(self.block_table) and (k.data, k.stride[:]) == (v.data, v.stride[:])
+
 
 class Info(ctypes.Structure):
     _fields_ = (

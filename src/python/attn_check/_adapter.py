@@ -7,6 +7,7 @@ from inspect import Parameter, Signature
 from types import SimpleNamespace
 from typing import Any
 
+from . import _abi
 from ._library import InputError
 
 _TOGETHER = {
@@ -25,6 +26,8 @@ class Declaration:
     names: Mapping[str, str] = field(default_factory=dict)  # The meaning of a parameter, or "" for none.
     constants: Mapping[str, str] = field(default_factory=dict)  # As source.
     arrays: Mapping[str, str] = field(default_factory=dict)  # As source, formatted with `call`.
+    # As source, for a parameter that must be told what the others hold.
+    modes: Mapping[str, Callable[[_abi.Call], str]] = field(default_factory=dict)
     causal_windows: bool = False  # Without a causal mask, its window is not the pair that it is given.
     open_side: str = ""  # The source for an unbounded side of a window.
     latent: bool = False  # Without a parameter for V, it takes V from K.

@@ -193,6 +193,8 @@ def _from_signature(
             argument.constant = constants.pop(name, "") or declared.constants[name]
         elif name in declared.arrays:
             argument.meaning = "array"
+        elif name in declared.modes:
+            argument.meaning = "mode"
         # An LSE that the function makes has its own order of axes.
         elif meaning and not (meaning == "lse" and makes_results and not argument.is_required):
             argument.meaning = meaning

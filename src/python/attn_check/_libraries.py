@@ -31,12 +31,19 @@ _DECLARATIONS = {
         _FLASH, axes="thd", requires=_FLASH.requires + " same-dtype", open_side="-1"
     ),
     ("vllm", "unified_attention"): replace(
-        _SERVING, axes="thd", dtypes=_HALVES, names={"alibi_slopes": ""}, causal_windows=True
+        _SERVING,
+        axes="thd",
+        requires=_SERVING.requires + " one-descale",
+        dtypes=_HALVES,
+        names={"alibi_slopes": ""},
+        modes={"kv_quant_mode": adapters.vllm_quant_mode},
+        causal_windows=True,
     ),
     ("sglang", "decode_attention_fwd"): replace(
         _SGLANG,
         requires=_SGLANG.requires + " contiguous",
         constants={"max_kv_splits": str(_SPLITS)},
+        modes={"has_mla": lambda call: repr(call.has_latent_cache)},
         arrays={
             "attn_logits": f"filled(({_PARTS}, {{call.v_dim}}), 0, 'float32')",
             "attn_lse": f"filled(({_PARTS}), 0, 'float32')",

@@ -4,6 +4,7 @@ import importlib
 from collections.abc import Callable
 from typing import Any
 
+from . import _abi
 from ._adapter import Call
 from ._parameters import parameters_of
 
@@ -51,6 +52,11 @@ def sglang_extend(function: Callable[..., Any], call: Call) -> None:
         logit_cap=call.softcap,
         sinks=call.sinks,
     )
+
+
+def vllm_quant_mode(call: _abi.Call) -> str:
+    """The number of its KVQuantMode. Without one, it reads a cache's codes as values."""
+    return str({None: 0, b"int8:token": 2, b"e4m3:token": 3}.get(call.kv_dtype or None, 1))
 
 
 def xformers(function: Callable[..., Any], call: Call) -> Any:

@@ -114,10 +114,15 @@ class Passing:
             name, is_shared = PARTS[meaning]
             columns = f":{call.v_dim}" if is_shared else f"{call.v_dim}:"
             return self._array(meaning, f"xp.concatenate([{self._stepped(name)}[..., {columns}]])", name)
+        if meaning == "v" and call.has_latent_cache:
+            # An engine's V shares K's storage, and not just its address.
+            return f"{self._tensor('k')[0]}[..., :{call.v_dim}]", False
         if meaning in ("indices", "topk_length"):
             return self._index_list(meaning)
         if meaning == "array":
             return self._array(argument.name, self._binding.declared.arrays[argument.name].format(call=call))
+        if meaning == "mode":
+            return self._binding.declared.modes[argument.name](call), False
         if meaning == "workspace":
             return self._array(meaning, f"filled(({_WORKSPACE_BYTES},), 0, 'uint8')")
         if meaning == "return_lse":

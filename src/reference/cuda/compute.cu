@@ -349,7 +349,8 @@ void run_kernels(const Call& call, const Plan& plan, int processors, cudaStream_
   (plan.few_queries ? sum_out_of_few_queries : Sweeps<kVariant>::sum_out)(call, plan, stream);
   const int parts = query_tiles < 16 * processors ? kTile / kWarps : 1;
   launch(finish_kernel, dim3(query_tiles, parts), 0, call, plan, stream);
-  if (call.backward) Sweeps<kVariant>::find_gradients(call, plan, stream);
+  if (call.backward)
+    Sweeps<kVariant == Variant::wide ? Variant::general : kVariant>::find_gradients(call, plan, stream);
   if (call.sink_gradient)
     launch(sink_terms_kernel, dim3(ceil_div(plan.total.row[0], kThreads)), 0, call, plan, stream);
   const int64_t totals = std::max(call.addend_gradient.count, call.sink_gradient.count);
@@ -365,7 +366,7 @@ bool was_built_with_clusters(Kernel kernel) {
 }
 
 void launch(Kernel kernel, dim3 grid, int shared_bytes, const Call& call, const Plan& plan,
-            cudaStream_t stream, bool clustered) {
+            cudaStream_t stream, int threads, bool clustered) {
   if (grid.x == 0) return;
   if (shared_bytes > 0) {
     gpu::require(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
@@ -373,8 +374,8 @@ void launch(Kernel kernel, dim3 grid, int shared_bytes, const Call& call, const 
   }
   cudaLaunchAttribute cluster{.id = cudaLaunchAttributeClusterDimension};
   cluster.val.clusterDim = {1, grid.y, 1};
-  const cudaLaunchConfig_t config{grid,   kThreads, static_cast<size_t>(shared_bytes),
-                                  stream, &cluster, clustered ? 1U : 0U};
+  const cudaLaunchConfig_t config{grid,   dim3(threads), static_cast<size_t>(shared_bytes),
+                                  stream, &cluster,      clustered ? 1U : 0U};
   gpu::require(cudaLaunchKernelEx(&config, kernel, call, plan), kDoing);
 }
 
@@ -393,10 +394,10 @@ void compute_on_cuda(Device& device, Call call) {
             .diagonals = plan_diagonals(call),
             .partial = call.out};
   if (plan.diagonals.count > 0) call.score = {};
-  bool lean = !call.inputs[Role::dropout_keep] && !call.addend_gradient && call.head_dim <= kChunk &&
-              call.v_dim <= kChunk;
+  bool packed = !call.inputs[Role::dropout_keep] && !call.addend_gradient;
   for (int i = 0; i < 4; ++i)
-    lean &= plan.packed[i / 2][i % 2] = is_packed(call.inputs[role_of(i / 2, i % 2)]);
+    packed &= plan.packed[i / 2][i % 2] = is_packed(call.inputs[role_of(i / 2, i % 2)]);
+  const bool lean = packed && call.head_dim <= kChunk && call.v_dim <= kChunk;
   plan.few_queries = lean && call.plain &&
                      std::ranges::all_of(std::span(call.sequences, call.batch), [&](const Sequence& s) {
                        return s.q_len * call.group <= kFewQueries;
@@ -408,7 +409,9 @@ void compute_on_cuda(Device& device, Call call) {
   if (lean && !call.plain) return run_kernels<Variant::scored>(call, plan, processors, stream);
   if (lean && std::max(call.head_dim, call.v_dim) <= kChunk / 2)
     return run_kernels<Variant::narrow>(call, plan, processors, stream);
-  (lean ? run_kernels<Variant::lean> : run_kernels<Variant::general>)(call, plan, processors, stream);
+  if (lean) return run_kernels<Variant::lean>(call, plan, processors, stream);
+  const bool wide = packed && call.plain && call.head_dim <= kWidestKey && call.v_dim <= kWidestValue;
+  (wide ? run_kernels<Variant::wide> : run_kernels<Variant::general>)(call, plan, processors, stream);
 }
 
 }  // namespace attn::reference

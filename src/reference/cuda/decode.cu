@@ -61,17 +61,11 @@ class Decoder {
   __device__ int key(int h) const { return 16 * seat_.warp + seat_.group + 8 * h; }
   __device__ int column() const { return 32 * seat_.warp + 4 * seat_.group; }
 
-  template <class Packet>
-  __device__ static Packet packet_at(const std::byte* row, int column, int columns) {
-    if (row == nullptr || column >= columns) return {};
-    return __ldg(reinterpret_cast<const Packet*>(row + column * sizeof(uint16_t)));
-  }
-
   __device__ void load_queries() {
     const RowFacts* rows = plan_.rows[0][kMain] + task_.first_row[0];
     const std::byte* row = seat_.group < task_.owners.end ? rows[seat_.group].data : nullptr;
     float x[kPacket];
-    unpack(x, packet_at<uint4>(row, seat_.warp * kStrip + seat_.member * kPacket, call_.head_dim),
+    unpack(x, packet_at(row, seat_.warp * kStrip + seat_.member * kPacket, call_.head_dim),
            call_.inputs[Role::q].dtype);
 #pragma unroll
     for (int c = 0; c < kPacket; ++c) s_.q[seat_.warp * kPacket + c][seat_.lane] = x[c];
@@ -103,7 +97,7 @@ class Decoder {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       keys[i / 4][i % 4] =
-          packet_at<uint4>(rows[kMain][key(i / 4)], i % 4 * kStrip + seat_.member * kPacket, call_.head_dim);
+          packet_at(rows[kMain][key(i / 4)], i % 4 * kStrip + seat_.member * kPacket, call_.head_dim);
     }
 #pragma unroll
     for (int i = 0; i < kStep / 4; ++i)

@@ -6,21 +6,26 @@
 
 namespace attn::reference::cuda {
 
-template <bool kKeysOwn>
-__device__ Shared<kKeysOwn>& shared_memory() {
+template <class Walk>
+__device__ typename Walk::Memory& memory_of() {
   extern __shared__ uint4 memory[];
-  return *reinterpret_cast<Shared<kKeysOwn>*>(memory);
+  return *reinterpret_cast<typename Walk::Memory*>(memory);
 }
 
-ATTN_HD inline int chunks_of(int columns) { return (columns + kChunk - 1) / kChunk; }
-
-/// The largest score of each row and its sum of p. The grid is (tiles of queries, splits).
+/// Eight warps fill a processor's registers.
 template <Variant kVariant>
-__global__ void __launch_bounds__(kThreads, 2)
+inline constexpr int kBlockSize = WalkOf<kVariant, Target::out>::Seat::kThreads;
+template <Variant kVariant>
+inline constexpr int kBlocksTogether = 256 / kBlockSize<kVariant>;
+
+/// The largest score of each row and its sum of p. The grid is (tiles of queries, splits, layers).
+template <Variant kVariant>
+__global__ void __launch_bounds__(kBlockSize<kVariant>, kBlocksTogether<kVariant>)
     normaliser_kernel(const __grid_constant__ Call call, const __grid_constant__ Plan plan) {
-  Shared<false>& shared = shared_memory<false>();
+  using Walk = WalkOf<kVariant, Target::out, false>;
+  auto& shared = memory_of<Walk>();
   RowSums sums[2];
-  Scorer<kVariant, Target::out, false> walk(call, plan, shared, blockIdx.y, plan.splits, 0);
+  Walk walk(call, plan, shared, blockIdx.y, plan.splits, blockIdx.z);
   __syncthreads();  // All read the first tiles.
   while (!walk.done()) {
     PerPair<Score> scores;
@@ -37,12 +42,9 @@ __global__ void __launch_bounds__(kThreads, 2)
         sums[h].p += shared.exp(scores[i / 2][2 * h + i % 2].value - shift_for(top));
     }
     __syncthreads();  // The next tile overwrites this one.
-    walk.advance([](auto strips, const auto& alongside) {
-#pragma unroll
-      for (int strip = 0; strip < strips; ++strip) alongside(strip);
-    });
+    walk.advance();
   }
-  const RowSums total = gather_row_sums(shared.weights, Seat{}, sums);
+  const RowSums total = gather_row_sums(shared.weights, sums);
   const Task& task = shared.task;
   if (threadIdx.x < task.owners.size()) {
     plan.normalisers[blockIdx.y * plan.total.row[0] + task.first_row[0] + task.owners.begin + threadIdx.x] =
@@ -50,18 +52,19 @@ __global__ void __launch_bounds__(kThreads, 2)
   }
 }
 
-/// The grid is (tiles of queries, splits, chunks of columns).
+/// The grid is (tiles of queries, splits, layers).
 template <Variant kVariant>
-__global__ void __launch_bounds__(kThreads, 2)
+__global__ void __launch_bounds__(kBlockSize<kVariant>, kBlocksTogether<kVariant>)
     out_kernel(const __grid_constant__ Call call, const __grid_constant__ Plan plan) {
-  Sweep<kVariant, Target::out>(call, plan, shared_memory<false>(), blockIdx.y, blockIdx.z).run();
+  Sweep<kVariant, Target::out>(call, plan, memory_of<WalkOf<kVariant, Target::out>>(), blockIdx.y, blockIdx.z)
+      .run();
 }
 
 /// The grid is (tiles of queries, 1, chunks of columns).
 template <Variant kVariant>
 __global__ void __launch_bounds__(kThreads, 2)
     dq_kernel(const __grid_constant__ Call call, const __grid_constant__ Plan plan) {
-  Sweep<kVariant, Target::dq>(call, plan, shared_memory<false>(), 0, blockIdx.z).run();
+  Sweep<kVariant, Target::dq>(call, plan, memory_of<WalkOf<kVariant, Target::dq>>(), 0, blockIdx.z).run();
 }
 
 /// The grid is (tiles of keys, dk and dv, chunks of columns).
@@ -69,8 +72,9 @@ template <Variant kVariant>
 __global__ void __launch_bounds__(kThreads, 2)
     dk_dv_kernel(const __grid_constant__ Call call, const __grid_constant__ Plan plan) {
   constexpr bool kLinked = kHasClusters && !runs_programs(kVariant);
-  if (blockIdx.z >= chunks_of(blockIdx.y == 0 ? call.head_dim : call.v_dim)) return;
-  Shared<true>& shared = shared_memory<true>();
+  using Walk = WalkOf<kVariant, Target::dk>;
+  if (blockIdx.z >= Walk::layers_for(blockIdx.y == 0 ? call.head_dim : call.v_dim)) return;
+  auto& shared = memory_of<Walk>();
   if (blockIdx.y == 0) {
     Sweep<kVariant, Target::dk, kLinked ? LinkEnd::receiver : LinkEnd::none>(call, plan, shared, 0,
                                                                              blockIdx.z)
@@ -81,27 +85,31 @@ __global__ void __launch_bounds__(kThreads, 2)
   }
 }
 
-inline void launch_sweep(Kernel kernel, int64_t tiles, int layers, int columns, const Call& call,
-                         const Plan& plan, cudaStream_t stream, bool clustered = false) {
-  constexpr int kBytes = greater(sizeof(Shared<false>), sizeof(Shared<true>));
-  launch(kernel, dim3(tiles, layers, chunks_of(columns)), kBytes, call, plan, stream, clustered);
+template <Variant kVariant, Target kTarget>
+void launch_sweep(Kernel kernel, int side_by_side, int columns, const Call& call, const Plan& plan,
+                  cudaStream_t stream, bool clustered = false) {
+  using Walk = WalkOf<kVariant, kTarget>;
+  static_assert(sizeof(typename Walk::Memory) <= kMostSharedBytes);
+  const dim3 grid(plan.total.tile[keys_own(kTarget)], side_by_side, Walk::layers_for(columns));
+  launch(kernel, grid, sizeof(typename Walk::Memory), call, plan, stream, kBlockSize<kVariant>, clustered);
 }
 
 template <Variant kVariant>
 void Sweeps<kVariant>::find_normalisers(const Call& call, const Plan& plan, cudaStream_t stream) {
-  launch_sweep(normaliser_kernel<kVariant>, plan.total.tile[0], plan.splits, 1, call, plan, stream);
+  launch_sweep<kVariant, Target::out>(normaliser_kernel<kVariant>, plan.splits, 1, call, plan, stream);
 }
 
 template <Variant kVariant>
 void Sweeps<kVariant>::sum_out(const Call& call, const Plan& plan, cudaStream_t stream) {
-  launch_sweep(out_kernel<kVariant>, plan.total.tile[0], plan.splits, call.v_dim, call, plan, stream);
+  launch_sweep<kVariant, Target::out>(out_kernel<kVariant>, plan.splits, call.v_dim, call, plan, stream);
 }
 
 template <Variant kVariant>
 void Sweeps<kVariant>::find_gradients(const Call& call, const Plan& plan, cudaStream_t stream) {
-  launch_sweep(dq_kernel<kVariant>, plan.total.tile[0], 1, call.head_dim, call, plan, stream);
-  launch_sweep(dk_dv_kernel<kVariant>, plan.total.tile[1], 2, greater(call.head_dim, call.v_dim), call, plan,
-               stream, !runs_programs(kVariant) && was_built_with_clusters(dk_dv_kernel<kVariant>));
+  launch_sweep<kVariant, Target::dq>(dq_kernel<kVariant>, 1, call.head_dim, call, plan, stream);
+  launch_sweep<kVariant, Target::dk>(
+      dk_dv_kernel<kVariant>, 2, greater(call.head_dim, call.v_dim), call, plan, stream,
+      !runs_programs(kVariant) && was_built_with_clusters(dk_dv_kernel<kVariant>));
 }
 
 }  // namespace attn::reference::cuda

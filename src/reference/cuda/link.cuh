@@ -18,7 +18,8 @@ using LinkBarriers = uint64_t[kSlots][kWarps];
 template <LinkEnd kEnd>
 class Link {
  public:
-  __device__ Link(Letters& /*unused*/, LinkBarriers& /*unused*/) {}
+  template <class Memory>
+  __device__ explicit Link(Memory& /*unused*/) {}
 };
 
 #if __CUDA_ARCH__ >= 900
@@ -26,10 +27,11 @@ inline constexpr bool kHasClusters = true;
 
 class LinkBase {
  public:
-  /// Both lie at the same places in the two blocks.
-  __device__ LinkBase(Letters& letters, LinkBarriers& barriers) : letters_(letters), barriers_(barriers) {
+  /// The letters and barriers lie at the same places in the two blocks.
+  template <class Memory>
+  __device__ explicit LinkBase(Memory& shared) : letters_(shared.letters()), barriers_(shared.link_barriers) {
     if (threadIdx.x < kSlots * kWarps) {
-      const uint32_t barrier = shared_address(&barriers[threadIdx.x / kWarps][threadIdx.x % kWarps]);
+      const uint32_t barrier = shared_address(&barriers_[threadIdx.x / kWarps][threadIdx.x % kWarps]);
       asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(barrier) : "memory");
       asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
     }

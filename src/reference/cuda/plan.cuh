@@ -13,8 +13,10 @@ inline constexpr int kChunk = 128;  ///< Columns held at a time.
 inline constexpr int kStrip = 32;   ///< Columns of which each thread moves one packet.
 inline constexpr int kThreads = 128;
 inline constexpr int kWarps = kThreads / 32;
-inline constexpr int kPacket = 8;      ///< 16-bit elements in one load.
-inline constexpr int kFewQueries = 8;  ///< Units with no more have a kernel of their own.
+inline constexpr int kPacket = 8;       ///< 16-bit elements in one load.
+inline constexpr int kFewQueries = 8;   ///< Units with no more have a kernel of their own.
+inline constexpr int kWidestKey = 576;  ///< Of the wide variant.
+inline constexpr int kWidestValue = 512;
 /// Scores may pass their row's shift by so much before it is raised.
 inline constexpr double kShiftSlack = 12;
 
@@ -136,14 +138,14 @@ __device__ inline RowSums known_sums(const Call& call, const Plan& plan, const T
 using Kernel = void (*)(Call, Plan);
 /// Does nothing for an empty grid. With `clustered`, the blocks that differ only in y form a cluster.
 void launch(Kernel kernel, dim3 grid, int shared_bytes, const Call& call, const Plan& plan,
-            cudaStream_t stream, bool clustered = false);
+            cudaStream_t stream, int threads = kThreads, bool clustered = false);
 /// kHasClusters, in the build of `kernel` that this GPU runs.
 bool was_built_with_clusters(Kernel kernel);
 
-/// The sweeps are compiled four times. The lean ones take only plain calls on packed inputs of up to kChunk
-/// columns. The narrow ones are lean ones for half as many, and the scored ones are lean ones that run
-/// programs.
-enum class Variant { narrow, lean, scored, general };
+/// The sweeps are compiled five times. The lean ones take only plain calls on packed inputs of up to kChunk
+/// columns. The narrow ones are lean ones for half as many, the wide ones for more and for the out pass
+/// alone, and the scored ones are lean ones that run programs.
+enum class Variant { narrow, lean, wide, scored, general };
 ATTN_HD constexpr bool runs_programs(Variant variant) { return variant >= Variant::scored; }
 ATTN_HD constexpr bool is_lean(Variant variant) { return variant != Variant::general; }
 

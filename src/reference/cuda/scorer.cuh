@@ -6,34 +6,14 @@
 // the owners is needed. The lean variant stores each part while it multiplies by the other.
 
 #include "reference/cuda/link.cuh"
-#include "reference/cuda/sums.cuh"
+#include "reference/cuda/walker.cuh"
 
 namespace attn::reference::cuda {
 
-template <bool kKeys>
-struct TileFacts {
-  RowFacts rows[2][kTile];  ///< [part]
-  QueryFacts queries[kKeys ? 1 : kTile];
-};
-
-/// Under 99 KiB, so that two blocks share a Hopper processor and one fits any other.
 template <bool kKeysOwn>
-struct Shared {
+struct TileMemory : SweepMemory<Seat, kKeysOwn> {
   ExactTile owners[2], streamed[2];  ///< [part]
   RoughTile operand;
-  WeightTile weights;
-  TileFacts<kKeysOwn> owner_facts;
-  TileFacts<!kKeysOwn> streamed_facts[2];  ///< Of even and odd tiles.
-  Task task;
-  ExpTable exp;
-
-  // For each owner.
-  double top[kTile], floor[kTile], value_factor[kTile];
-  double proposed[2][kTile];  ///< By the two warps that hold its pairs.
-  int64_t first_element[kTile];
-  float error_factor[kTile];
-  int unit[kTile];
-  bool tainted[kTile];
 
   LinkBarriers link_barriers;
   /// The block that receives its probabilities has no use for its own keys.
@@ -42,42 +22,35 @@ struct Shared {
     return reinterpret_cast<Letters&>(owners[kMain]);
   }
 };
-static_assert(sizeof(Shared<false>) <= 99 << 10 && sizeof(Shared<true>) <= 99 << 10);
 
 /// `kSumming`: the operand of the pass is loaded too. Without `kScoring`, the lean variant finds dP alone.
 template <Variant kVariant, Target kTarget, bool kSumming = true, bool kScoring = true>
-class Scorer {
+class Scorer : public Walker<Seat, keys_own(kTarget)> {
+  using Base = Walker<Seat, keys_own(kTarget)>;
+  using Base::call_, Base::plan_, Base::seat_, Base::first_, Base::end_, Base::parity_;
+  using Base::in_band, Base::key_of, Base::next;
+
  public:
+  using Base::query, Base::streamed;
   static constexpr bool kKeysOwn = keys_own(kTarget);
+  using Memory = TileMemory<kKeysOwn>;
   static constexpr int kOperand = weighs_by_ds(kTarget) ? kMain : kPartner;
   static constexpr int kLeader = weighs_by_ds(kTarget) ? kPartner : kMain;
 
-  /// The block takes one of `splits` equal runs of the streamed tiles, and one chunk of the result's columns.
-  __device__ Scorer(const Call& call, const Plan& plan, Shared<kKeysOwn>& shared, int split, int splits,
-                    int chunk)
-      : call_(call), plan_(plan), s_(shared), first_column_(chunk * kChunk) {
-    if (threadIdx.x == 0) s_.task = find_task(call, plan, kKeysOwn, blockIdx.x);
-    s_.exp.fill();
-    __syncthreads();  // All need the task.
-    const Range met = s_.task.unit.met_by(call, kKeysOwn, s_.task.owners);
-    const int64_t first_tile = met.begin / kTile;
-    const int64_t tiles = met.size() == 0 ? 0 : ceil_div(met.end, kTile) - first_tile;
-    const int64_t share = ceil_div(tiles, splits);
-    first_ = static_cast<int>(lesser((first_tile + split * share) * kTile, met.end));
-    end_ = static_cast<int>(lesser(first_ + share * kTile, met.end));
+  /// So many blocks share a tile of owners. Each takes one chunk of the result's columns.
+  ATTN_HD static int layers_for(int columns) { return (columns + kChunk - 1) / kChunk; }
+
+  __device__ Scorer(const Call& call, const Plan& plan, Memory& shared, int split, int splits, int layer)
+      : Base(call, plan, shared, split, splits, 0), s_(shared), first_column_(layer * kChunk) {
     first_ = seen_from(first_);
-    request(s_.owner_facts, static_cast<int>(s_.task.owners.begin), static_cast<int>(s_.task.owners.end));
-    request(s_.streamed_facts[0], first_, end_);
-    request(s_.streamed_facts[1], seen_from(first_ + kTile), end_);
-    wait_for_copies();
-    __syncthreads();  // The facts say where the rows lie.
+    this->load_first_facts(seen_from(first_ + kTile));
     if constexpr (is_lean(kVariant)) load_first_tiles();
   }
 
-  __device__ bool done() const { return first_ >= end_; }
-  __device__ const TileFacts<!kKeysOwn>& streamed() const { return s_.streamed_facts[parity_]; }
-  __device__ const QueryFacts& query(int owner, int row) const {
-    return kKeysOwn ? streamed().queries[row] : s_.owner_facts.queries[owner];
+  __device__ int first_column() const { return first_column_; }
+  __device__ int owner_of(int i) const { return i / 16 * 16 + i % 4 / 2 * 8 + seat_.group; }
+  __device__ int column_of(int i) const {
+    return first_column_of(seat_, i / 4 % 4) + 2 * seat_.member + i % 2;
   }
 
   /// Of one of the thread's eight. A pair outside the band gives the first, which every input has.
@@ -100,12 +73,36 @@ class Scorer {
   }
 
   /// Goes on to the next tile. All threads must have finished with this one's scores and facts.
-  /// work(strips, alongside) may still read its operand, and must call alongside(strip) for each strip.
+  __device__ void advance() {
+    advance_beside([](auto strips, const auto& alongside) {
+#pragma unroll
+      for (int strip = 0; strip < strips; ++strip) alongside(strip);
+    });
+  }
+  /// The same, after adding the weights times this tile's operand, in whose shadow the next tile is moved.
+  template <int kKinds>
+  __device__ void advance(Sums<Scorer, kKinds>& sums) {
+    advance_beside([&](auto strips, const auto& alongside) {
+      constexpr int kStrips = decltype(strips)::value;
+#pragma unroll
+      for (int quarter = 0; quarter < 4; ++quarter) {
+        if (quarter < kStrips) alongside(quarter);
+        add_values<kVariant, kStrips>(sums.exact, seat_, s_.weights, s_.streamed[kOperand], quarter);
+      }
+      add_errors<kStrips>(sums.rough, seat_, s_.weights, s_.operand, 0);
+      add_errors<kStrips>(sums.rough, seat_, s_.weights, s_.operand, 1);
+    });
+  }
+
+ private:
+  static constexpr int kOwnerParts = weighs_by_ds(kTarget) ? 2 : 1;
+
+  /// work(strips, alongside) may still read the operand, and must call alongside(strip) for each strip.
   template <class Work>
-  __device__ void advance(const Work& work) {
+  __device__ void advance_beside(const Work& work) {
     // With a constant step spelled out, ptxas overlaps the last products with the barrier, which is worth 4%.
     const int step = runs_programs(kVariant) ? seen_from(first_ + kTile) - first_ : kTile;
-    request(s_.streamed_facts[parity_], seen_from(first_ + (step + kTile)), end_);
+    this->request(s_.streamed_facts[parity_], seen_from(first_ + (step + kTile)), end_);
     with_strips<kVariant>(width(), [&](auto strips) {
       work(strips, [&](int strip) {
         if constexpr (is_lean(kVariant)) {
@@ -119,9 +116,6 @@ class Scorer {
     wait_for_copies();
     __syncthreads();  // All read the new leader and facts, and the next operand overwrites this one.
   }
-
- private:
-  static constexpr int kOwnerParts = weighs_by_ds(kTarget) ? 2 : 1;
 
   /// The bits of Plan::seen for the tile that begins at this number, and the later ones of its word.
   __device__ uint2 seen_bits(int first) const {
@@ -141,7 +135,6 @@ class Scorer {
     return first;
   }
 
-  __device__ const TileFacts<!kKeysOwn>& next() const { return s_.streamed_facts[parity_ ^ 1]; }
   __device__ int width() const { return columns(kOperand) - first_column_; }
   __device__ const TensorView& input(bool owners, int part) const {
     return call_.inputs[role_of(owners == kKeysOwn, part)];
@@ -151,26 +144,7 @@ class Scorer {
     return kSumming && part == kOperand ? &s_.operand : nullptr;
   }
 
-  template <bool kKeys>
-  __device__ void request(TileFacts<kKeys>& facts, int first, int end) const {
-    const int64_t base = s_.task.first_row[kKeys];
-    if (seat_.warp < 2) {
-      const bool live = first + seat_.lane < end;
-      copy_async(&facts.rows[seat_.warp][seat_.lane],
-                 plan_.rows[kKeys][seat_.warp] + (live ? base + first + seat_.lane : 0), live);
-    }
-    if constexpr (!kKeys) {
-      constexpr int kPieces = sizeof(QueryFacts) / sizeof(uint4);
-      for (int i = kThreads - 1 - threadIdx.x; i < kTile * kPieces; i += kThreads) {
-        const bool live = first + i / kPieces < end;
-        copy_async(reinterpret_cast<uint4*>(facts.queries) + i,
-                   reinterpret_cast<const uint4*>(plan_.queries) + (live ? (base + first) * kPieces + i : 0),
-                   live);
-      }
-    }
-  }
-
-  __device__ void fetch(int strip, int part, const TileFacts<!kKeysOwn>& facts) {
+  __device__ void fetch(int strip, int part, const typename Base::StreamedFacts& facts) {
     packets_.fetch(strip, facts.rows[part], columns(part));
   }
   __device__ void store(int strip, int part) const {
@@ -253,25 +227,8 @@ class Scorer {
     owners_loaded_ = true;
   }
 
-  __device__ int key_of(int owner, int row) const {
-    return kKeysOwn ? static_cast<int>(s_.task.owners.begin) + owner : first_ + row;
-  }
-  __device__ bool in_band(int owner, int row) const {
-    const int key = key_of(owner, row);
-    return key >= query(owner, row).first_key && key < query(owner, row).end_key;
-  }
-
   __device__ void to_scores(PerPair<Score>& scores, const PerPair<double>& dots) const {
-    const double scale = s_.task.unit.scale;
-    const double product = call_.model.product * std::abs(scale);
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const int owner = seat_.owner(i % 4 / 2);
-      const int row = seat_.streamed(i / 4, i % 2);
-      const double size =
-          product * s_.owner_facts.rows[kMain][owner].norm() * streamed().rows[kMain][row].norm();
-      scores[i / 4][i % 4] = plain_score(dots[i / 4][i % 4] * scale, size, in_band(owner, row));
-    }
+    this->to_plain_scores(scores, dots);
     if constexpr (runs_programs(kVariant)) {
       if (call_.plain) return;
       if (plan_.diagonals.entries != nullptr) add_relative_bias(scores);
@@ -334,13 +291,8 @@ class Scorer {
     }
   }
 
-  const Call& call_;
-  const Plan& plan_;
-  Shared<kKeysOwn>& s_;
-  Seat seat_;
+  Memory& s_;
   int first_column_;
-  int first_, end_;  ///< The streamed numbers that are left.
-  int parity_ = 0;
   bool owners_loaded_ = false;
   Packets packets_;
 };

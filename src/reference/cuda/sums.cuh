@@ -34,9 +34,10 @@ inline constexpr double kLostBound = 0x1p-47;
 enum Rough : int { kRandom, kBound, kMean, kRoughKinds };
 
 /// The weights of a tile. The 16 x 16 pairs of a warp lie as the left factor that the lanes will read.
+template <class Seat>
 struct WeightTile {
-  double2 exact[4][4][32];          ///< [warp][2n + j][lane], for both h.
-  uint4 rough[kRoughKinds][4][32];  ///< [kind][warp][lane]
+  double2 exact[Seat::kThreads / 32][4][32];          ///< [warp][2n + j][lane], for both h.
+  uint4 rough[kRoughKinds][Seat::kThreads / 32][32];  ///< [kind][warp][lane]
 
   __device__ void put(const Seat& seat, const PerPair<double>& values) {
 #pragma unroll
@@ -54,43 +55,32 @@ struct WeightTile {
   }
 };
 
-/// A thread's share of the sums of all 32 owners. A warp has 16 columns in each half of the chunk.
-template <int kKinds>
+/// The right factor for errors of this kind, from two elements of the operand in bf16.
+__device__ inline uint32_t rough_factor(int kind, uint32_t pair) {
+  return kind == kRandom ? square_bf16(pair) : kind == kBound ? pair & 0x7fff7fffU : pair;
+}
+
+/// A thread's share of the sums of a block: its part of 8 products of 16 owners by 8 columns. `Walk` adds to
+/// them, and says by owner_of(i) and column_of(i) which they are.
+template <class Walk, int kKinds>
 struct Sums {
   static constexpr int kCount = 32;
-  /// [16 owners][8 columns][2h + j]
-  double exact[2][4][4] = {};
-  float rough[kKinds][2][4][4] = {};
-
-  __device__ static int first_column(const Seat& seat, int n) {
-    return n / 2 * 64 + seat.warp * 16 + n % 2 * 8;
-  }
-
-  /// Calls alongside(strip) for each strip, spread over the products, in whose shadow that work then runs.
-  template <Variant kVariant, int kStrips, class Work>
-  __device__ void add(const Seat& seat, const WeightTile& weights, const ExactTile& operand,
-                      const RoughTile& rough_operand, const Work& alongside) {
-#pragma unroll
-    for (int quarter = 0; quarter < 4; ++quarter) {
-      if (quarter < kStrips) alongside(quarter);
-      add_values<kVariant, kStrips>(seat, weights, operand, quarter);
-    }
-    add_errors<kStrips>(seat, weights, rough_operand, 0);
-    add_errors<kStrips>(seat, weights, rough_operand, 1);
-  }
+  /// [product][2h + j]
+  double exact[8][4] = {};
+  float rough[kKinds][8][4] = {};
 
   /// By a factor for each owner.
-  __device__ void scale_values(const Seat& seat, const double* factors) {
+  __device__ void scale_values(const Walk& walk, const double* factors) {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) exact[i / 16][i / 4 % 4][i % 4] *= factors[owner_of(seat, i)];
+    for (int i = 0; i < kCount; ++i) exact[i / 4][i % 4] *= factors[walk.owner_of(i)];
   }
-  __device__ void scale_errors(const Seat& seat, const float* factors) {
+  __device__ void scale_errors(const Walk& walk, const float* factors) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      const float factor = factors[owner_of(seat, i)];
+      const float factor = factors[walk.owner_of(i)];
 #pragma unroll
-      for (int kind = 0; kind < kKinds; ++kind) rough[kind][i / 16][i / 4 % 4][i % 4] *= factor;
-      rough[kRandom][i / 16][i / 4 % 4][i % 4] *= factor;
+      for (int kind = 0; kind < kKinds; ++kind) rough[kind][i / 4][i % 4] *= factor;
+      rough[kRandom][i / 4][i % 4] *= factor;
     }
   }
 
@@ -100,71 +90,67 @@ struct Sums {
   };
   /// Calls visit(owner, column, item). The copy lets the loop stay rolled while the sums stay in registers.
   template <class Visit>
-  __device__ void for_each(const Seat& seat, const Visit& visit) const {
+  __device__ void for_each(const Walk& walk, const Visit& visit) const {
     Item items[kCount];
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      items[i].exact = exact[i / 16][i / 4 % 4][i % 4];
+      items[i].exact = exact[i / 4][i % 4];
 #pragma unroll
-      for (int kind = 0; kind < kKinds; ++kind) items[i].rough[kind] = rough[kind][i / 16][i / 4 % 4][i % 4];
+      for (int kind = 0; kind < kKinds; ++kind) items[i].rough[kind] = rough[kind][i / 4][i % 4];
     }
 #pragma unroll 4
-    for (int i = 0; i < kCount; ++i) {
-      visit(owner_of(seat, i), first_column(seat, i / 4 % 4) + 2 * seat.member + i % 2, items[i]);
-    }
-  }
-
- private:
-  __device__ static int owner_of(const Seat& seat, int i) { return i / 16 * 16 + i % 4 / 2 * 8 + seat.group; }
-
-  /// 8 streamed rows.
-  template <Variant kVariant, int kColumnTiles>
-  __device__ void add_values(const Seat& seat, const WeightTile& weights, const ExactTile& operand,
-                             int quarter) {
-#pragma unroll
-    for (int j = 0; j < 2; ++j) {
-      double a[2][2];
-#pragma unroll
-      for (int m = 0; m < 2; ++m) {
-        const double2 both = weights.exact[2 * m + quarter / 2][quarter % 2 * 2 + j][seat.lane];
-        a[m][0] = both.x;
-        a[m][1] = both.y;
-      }
-      const int row = 8 * quarter + 2 * seat.member + j;
-#pragma unroll
-      for (int n = 0; n < kColumnTiles; ++n) {
-        const double b = widen<kVariant>(operand.at[row][first_column(seat, n) + seat.group]);
-        multiply_add(exact[0][n], a[0], b);
-        multiply_add(exact[1][n], a[1], b);
-      }
-    }
-  }
-
-  /// 16 streamed rows.
-  template <int kColumnTiles>
-  __device__ void add_errors(const Seat& seat, const WeightTile& weights, const RoughTile& rough_operand,
-                             int step) {
-    uint32_t b[kColumnTiles / 2][4];
-#pragma unroll
-    for (int n = 0; n < kColumnTiles; n += 2) {
-      load_right_factors(
-          b[n / 2], &rough_operand.at[16 * step + seat.lane % 16][first_column(seat, n + seat.lane / 16)]);
-    }
-#pragma unroll
-    for (int kind = 0; kind < kKinds; ++kind) {
-      const auto factor = [&](int n, int half) {
-        const uint32_t pair = b[n / 2][n % 2 * 2 + half];
-        return kind == kRandom ? square_bf16(pair) : kind == kBound ? pair & 0x7fff7fffU : pair;
-      };
-#pragma unroll
-      for (int m = 0; m < 2; ++m) {
-        const uint4 errors = weights.rough[kind][2 * m + step][seat.lane];
-#pragma unroll
-        for (int n = 0; n < kColumnTiles; ++n)
-          multiply_add(rough[kind][m][n], errors, factor(n, 0), factor(n, 1));
-      }
-    }
+    for (int i = 0; i < kCount; ++i) visit(walk.owner_of(i), walk.column_of(i), items[i]);
   }
 };
+
+/// Of product 4m + n, which is for the m-th 16 owners. A warp has 16 columns in each half of the chunk.
+__device__ inline int first_column_of(const Seat& seat, int n) {
+  return n / 2 * 64 + seat.warp * 16 + n % 2 * 8;
+}
+
+/// Adds 8 streamed rows.
+template <Variant kVariant, int kColumnTiles>
+__device__ void add_values(double (&sums)[8][4], const Seat& seat, const WeightTile<Seat>& weights,
+                           const ExactTile& operand, int quarter) {
+#pragma unroll
+  for (int j = 0; j < 2; ++j) {
+    double a[2][2];
+#pragma unroll
+    for (int m = 0; m < 2; ++m) {
+      const double2 both = weights.exact[2 * m + quarter / 2][quarter % 2 * 2 + j][seat.lane];
+      a[m][0] = both.x;
+      a[m][1] = both.y;
+    }
+    const int row = 8 * quarter + 2 * seat.member + j;
+#pragma unroll
+    for (int n = 0; n < kColumnTiles; ++n) {
+      const double b = widen<kVariant>(operand.at[row][first_column_of(seat, n) + seat.group]);
+      multiply_add(sums[n], a[0], b);
+      multiply_add(sums[4 + n], a[1], b);
+    }
+  }
+}
+
+/// Adds 16 streamed rows.
+template <int kColumnTiles, int kKinds>
+__device__ void add_errors(float (&sums)[kKinds][8][4], const Seat& seat, const WeightTile<Seat>& weights,
+                           const RoughTile& operand, int step) {
+  uint32_t b[kColumnTiles / 2][4];
+#pragma unroll
+  for (int n = 0; n < kColumnTiles; n += 2)
+    load_right_factors(b[n / 2],
+                       &operand.at[16 * step + seat.lane % 16][first_column_of(seat, n + seat.lane / 16)]);
+#pragma unroll
+  for (int kind = 0; kind < kKinds; ++kind) {
+    const auto factor = [&](int n, int half) { return rough_factor(kind, b[n / 2][n % 2 * 2 + half]); };
+#pragma unroll
+    for (int m = 0; m < 2; ++m) {
+      const uint4 errors = weights.rough[kind][2 * m + step][seat.lane];
+#pragma unroll
+      for (int n = 0; n < kColumnTiles; ++n)
+        multiply_add(sums[kind][4 * m + n], errors, factor(n, 0), factor(n, 1));
+    }
+  }
+}
 
 }  // namespace attn::reference::cuda

@@ -4,20 +4,29 @@
 // pass meets each key once, and rescales its sums when a row's scores outgrow their shift.
 
 #include "reference/cuda/scorer.cuh"
+#include "reference/cuda/wide_scorer.cuh"
 
 namespace attn::reference::cuda {
 
+template <Variant kVariant, Target kTarget, bool kSumming = true, bool kScoring = true>
+using WalkOf = std::conditional_t<kVariant == Variant::wide, WideScorer<kSumming>,
+                                  Scorer<kVariant, kTarget, kSumming, kScoring>>;
+
 /// The block's total of each thread's `sums`, for owner threadIdx.x. It reuses the memory of the weights.
-__device__ inline RowSums gather_row_sums(WeightTile& memory, const Seat& seat, const RowSums (&sums)[2]) {
-  constexpr int kHolders = 8;
-  static_assert(sizeof(RowSums) * kHolders * kTile <= sizeof memory);
+template <class Seat>
+__device__ RowSums gather_row_sums(WeightTile<Seat>& memory, const RowSums (&sums)[2]) {
+  constexpr int kHolders = 4 * Seat::kHolders;
+  static_assert(sizeof(RowSums) * kHolders * Seat::kOwners <= sizeof memory);
+  const Seat seat;
   auto* all = reinterpret_cast<RowSums*>(&memory);
 #pragma unroll
-  for (int h = 0; h < 2; ++h) all[(seat.warp % 2 * 4 + seat.member) * kTile + seat.owner(h)] = sums[h];
+  for (int h = 0; h < 2; ++h)
+    all[(seat.holder() * 4 + seat.member) * Seat::kOwners + seat.owner(h)] = sums[h];
   __syncthreads();  // The first warp reads what all have stored.
   RowSums total;
 #pragma unroll 1
-  for (int i = 0; i < kHolders && threadIdx.x < kTile; ++i) total.add(all[i * kTile + threadIdx.x]);
+  for (int i = 0; i < kHolders && threadIdx.x < Seat::kOwners; ++i)
+    total.add(all[i * Seat::kOwners + threadIdx.x]);
   return total;
 }
 
@@ -25,22 +34,23 @@ template <Variant kVariant, Target kTarget, LinkEnd kEnd = LinkEnd::none>
 class Sweep {
   static constexpr bool kSends = kEnd == LinkEnd::sender;
   static constexpr bool kReceives = kEnd == LinkEnd::receiver;
-  using Walk = Scorer<kVariant, kTarget, true, !kReceives>;
+  using Walk = WalkOf<kVariant, kTarget, true, !kReceives>;
+  using Seat = typename Walk::Seat;
+  using Memory = typename Walk::Memory;
   static constexpr bool kKeysOwn = keys_own(kTarget);
   static constexpr int kKinds = kTarget == Target::dq ? 3 : 2;
 
  public:
-  __device__ Sweep(const Call& call, const Plan& plan, Shared<kKeysOwn>& shared, int split, int chunk)
+  __device__ Sweep(const Call& call, const Plan& plan, Memory& shared, int split, int layer)
       : call_(call),
         plan_(plan),
         s_(shared),
         split_(split),
-        first_column_(chunk * kChunk),
-        walk_(call, plan, shared, split, kTarget == Target::out ? plan.splits : 1, chunk),
-        link_(shared.letters(), shared.link_barriers) {}
+        walk_(call, plan, shared, split, kTarget == Target::out ? plan.splits : 1, layer),
+        link_(shared) {}
 
   __device__ void run() {
-    if (threadIdx.x < kTile) start_owner(threadIdx.x);
+    if (threadIdx.x < Seat::kOwners) start_owner(threadIdx.x);
     if constexpr (kSends || kReceives) link_.meet();
     __syncthreads();  // All read the first tiles, and the owners' state.
     while (!walk_.done()) {
@@ -52,10 +62,7 @@ class Sweep {
       weigh(scores, partner_dots, levels);
       publish(levels);
       if constexpr (kReceives) link_.release();
-      walk_.advance([&](auto strips, const auto& alongside) {
-        sums_.template add<kVariant, decltype(strips)::value>(seat_, s_.weights, s_.streamed[Walk::kOperand],
-                                                              s_.operand, alongside);
-      });
+      walk_.advance(sums_);
     }
     if constexpr (kTarget == Target::out) {
       store_partial();
@@ -83,13 +90,17 @@ class Sweep {
   __device__ void propose(const double (&values)[2]) {
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      s_.proposed[seat_.warp % 2][seat_.owner(h)] =
+      s_.proposed[seat_.holder()][seat_.owner(h)] =
           merge_members(values[h], [](double a, double b) { return greater(a, b); });
     }
     __syncthreads();  // The first warp decides for all.
   }
   __device__ double proposed(int owner) const {
-    return greater(s_.proposed[0][owner], s_.proposed[1][owner]);
+    double largest = s_.proposed[Seat::kHolders - 1][owner];
+#pragma unroll
+    for (int holder = Seat::kHolders - 2; holder >= 0; --holder)
+      largest = greater(s_.proposed[holder][owner], largest);
+    return largest;
   }
 
   __device__ void follow_scores(const PerPair<Score>& scores) {
@@ -102,7 +113,7 @@ class Sweep {
 #pragma unroll
     for (int i = 0; i < 8; ++i) tops[i % 4 / 2] = greater(scores[i / 4][i % 4].value, tops[i % 4 / 2]);
     propose(tops);
-    if (const int owner = threadIdx.x; owner < kTile) {
+    if (const int owner = threadIdx.x; owner < Seat::kOwners) {
       const double top = greater(proposed(owner), s_.top[owner]);
       const double factor = exp_negative(s_.top[owner] - shift_for(top));
       // The errors shrink with the values. Their unit takes the factor's exponent, and their sums the rest.
@@ -115,8 +126,8 @@ class Sweep {
       s_.owner_facts.queries[owner].state.shift = shift_for(top);
     }
     __syncthreads();  // All apply the factors.
-    sums_.scale_values(seat_, s_.value_factor);
-    sums_.scale_errors(seat_, s_.error_factor);
+    sums_.scale_values(walk_, s_.value_factor);
+    sums_.scale_errors(walk_, s_.error_factor);
 #pragma unroll
     for (int h = 0; h < 2; ++h) row_sums_[h].scale(s_.value_factor[seat_.owner(h)]);
   }
@@ -162,7 +173,7 @@ class Sweep {
                                  walk_.streamed().rows[kPartner][row].norm();
         weight = weigh_gradient(p, error, score, gap, gap_error, call_.gradient_floor, model.one_sided_sum);
         if constexpr (kTarget == Target::dq && !is_lean(kVariant)) {
-          if (call_.addend_gradient && first_column_ == 0 && score.value != -kInfinity) {
+          if (call_.addend_gradient && walk_.first_column() == 0 && score.value != -kInfinity) {
             const Pair at = walk_.pair(i);
             add_term(call_, call_.addend_gradient, {s_.task.unit.index, at.head, at.row, at.key}, p, error,
                      gap, gap_error, state);
@@ -196,7 +207,7 @@ class Sweep {
     const auto rise = [&](int owner) {
       return max(static_cast<int>(proposed(owner)) - Level::kAfterRise, 0) / Level::kDoubling;
     };
-    if (const int owner = threadIdx.x; owner < kTile) {
+    if (const int owner = threadIdx.x; owner < Seat::kOwners) {
       s_.unit[owner] += rise(owner);
       s_.error_factor[owner] = Level::to_float(Level::kOne - rise(owner) * Level::kDoubling);
     }
@@ -208,15 +219,15 @@ class Sweep {
       s_.weights.put(seat_, kind, levels[kind]);
     }
     __syncthreads();  // All apply the factors, and read the weights.
-    sums_.scale_errors(seat_, s_.error_factor);
+    sums_.scale_errors(walk_, s_.error_factor);
   }
 
   __device__ void store_partial() {
     const Task& task = s_.task;
 #pragma unroll
     for (int h = 0; h < 2; ++h) row_sums_[h].top = s_.top[seat_.owner(h)];
-    const RowSums total = gather_row_sums(s_.weights, seat_, row_sums_);
-    if (const int owner = threadIdx.x; owner < task.owners.size() && first_column_ == 0) {
+    const RowSums total = gather_row_sums(s_.weights, row_sums_);
+    if (const int owner = threadIdx.x; owner < task.owners.size() && walk_.first_column() == 0) {
       plan_.partial_rows[split_ * plan_.total.row[0] + task.first_row[0] + task.owners.begin + owner] = {
           total, s_.unit[owner]};
     }
@@ -257,23 +268,23 @@ class Sweep {
   __device__ void for_each_element(const RowOf& row_of, const Visit& visit) {
     const Range owners = s_.task.owners;
     if (const int owner = threadIdx.x; owner < owners.size()) {
-      s_.first_element[owner] = row_of(owners.begin + owner) * columns() + first_column_;
+      s_.first_element[owner] = row_of(owners.begin + owner) * columns() + walk_.first_column();
     }
     __syncthreads();  // Each thread has elements of several owners.
-    sums_.for_each(seat_, [&](int owner, int column, const auto& item) {
-      if (owner < owners.size() && first_column_ + column < columns())
+    sums_.for_each(walk_, [&](int owner, int column, const auto& item) {
+      if (owner < owners.size() && walk_.first_column() + column < columns())
         visit(owner, s_.first_element[owner] + column, item);
     });
   }
 
   const Call& call_;
   const Plan& plan_;
-  Shared<kKeysOwn>& s_;
+  Memory& s_;
   Seat seat_;
-  int split_, first_column_;
+  int split_;
   Walk walk_;
   Link<kEnd> link_;
-  Sums<kKinds> sums_;
+  Sums<Walk, kKinds> sums_;
   RowSums row_sums_[2];
   bool tainted_[2] = {};
 };

@@ -25,17 +25,26 @@ __device__ double widen(uint32_t word) {
   return __uint_as_float(word);
 }
 
-/// Where a thread stands in its block, and which 8 of a tile's 32 x 32 pairs it holds.
-struct Seat {
+/// Where a thread stands in its block, and which 8 of a step's pairs it holds. Each warp has 16 x 16.
+template <int kOwnerCount, int kStreamedCount>
+struct Seating {
+  static constexpr int kOwners = kOwnerCount;
+  static constexpr int kStreamed = kStreamedCount;
+  static constexpr int kHolders = kStreamed / 16;  ///< The warps that hold pairs of one owner.
+  static constexpr int kThreads = kOwners * kStreamed / 8;
+
   int warp = threadIdx.x / 32;
   int lane = threadIdx.x % 32;
   int group = lane / 4;
   int member = lane % 4;
 
+  __device__ int holder() const { return warp % kHolders; }
   /// Pair [n][2h + j] is of owner(h) and streamed(n, j).
-  __device__ int owner(int h) const { return warp / 2 * 16 + 8 * h + group; }
-  __device__ int streamed(int n, int j) const { return warp % 2 * 16 + 8 * n + 2 * member + j; }
+  __device__ int owner(int h) const { return warp / kHolders * 16 + 8 * h + group; }
+  __device__ int streamed(int n, int j) const { return holder() * 16 + 8 * n + 2 * member + j; }
 };
+using Seat = Seating<kTile, kTile>;
+static_assert(Seat::kThreads == kThreads);
 
 /// Over the four lanes that differ only in their member.
 template <class T, class Merge>
@@ -80,6 +89,21 @@ __device__ inline void unpack(float (&values)[kPacket], const uint4& packet, DTy
   }
 }
 
+/// Zeros for a row that is not read, and past the last column.
+template <class Packet = uint4>
+__device__ Packet packet_at(const std::byte* row, int column, int columns) {
+  const bool live = row != nullptr && column < columns;
+  return live ? __ldg(reinterpret_cast<const Packet*>(row + column * sizeof(uint16_t))) : Packet{};
+}
+
+/// As words of an ExactTile of the lean variant.
+__device__ inline void store_upper_halves(uint32_t* words, const float (&x)[kPacket]) {
+  const auto high = [&](int c) { return static_cast<uint32_t>(__double2hiint(x[c])); };
+  auto* to = reinterpret_cast<uint4*>(words);
+  to[0] = {high(0), high(1), high(2), high(3)};
+  to[1] = {high(4), high(5), high(6), high(7)};
+}
+
 /// A thread's share of a tile of packed rows, on its way from global to shared memory: one packet of each
 /// strip.
 class Packets {
@@ -87,9 +111,7 @@ class Packets {
   static constexpr int kStrips = kChunk / kStrip;
 
   __device__ void fetch(int strip, const RowFacts* rows, int columns) {
-    const auto* from = reinterpret_cast<const uint4*>(rows[row()].data);
-    const bool live = from != nullptr && column(strip) < columns;
-    packets_[strip] = live ? __ldg(from + column(strip) / kPacket) : uint4{};
+    packets_[strip] = packet_at(rows[row()].data, column(strip), columns);
   }
 
   /// `rough` may be null.
@@ -102,10 +124,7 @@ class Packets {
       const auto pair = [&](int c) { return pack_bf16(x[c] * factor, x[c + 1] * factor); };
       *reinterpret_cast<uint4*>(&rough->at[row()][column(strip)]) = {pair(0), pair(2), pair(4), pair(6)};
     }
-    const auto high = [&](int c) { return static_cast<uint32_t>(__double2hiint(x[c])); };
-    auto* to = reinterpret_cast<uint4*>(&exact.at[row()][column(strip)]);
-    to[0] = {high(0), high(1), high(2), high(3)};
-    to[1] = {high(4), high(5), high(6), high(7)};
+    store_upper_halves(&exact.at[row()][column(strip)], x);
   }
 
  private:
