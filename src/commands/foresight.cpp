@@ -3,9 +3,8 @@
 #include <algorithm>
 
 namespace attn {
-namespace {
 
-auto looks_of(const Study& study) {
+Foresight::Looks Foresight::looks_of(const Study& study) {
   const Failure& failure = study.failure();
   std::vector<Trait> unusual;
   for (const TraitRule& rule : trait_rules()) {
@@ -13,33 +12,39 @@ auto looks_of(const Study& study) {
         has_trait(failure.trial, rule.trait, study.lab().plain()))
       unusual.push_back(rule.trait);
   }
-  return std::tuple(failure.symptom().manner, failure.symptom().pass, unusual);
+  return {failure.symptom().manner, failure.symptom().pass, unusual};
 }
 
-}  // namespace
+/// Failures that look alike are taken for one fault, whose study will explain the others. But where results
+/// depend on earlier calls, each wrong one needs a fresh process of its own.
+bool Foresight::is_covered(const Study& study) const {
+  if (!study.may_be_history()) return studied_.contains(looks_of(study));
+  return std::ranges::any_of(guesses_, [&](const Guess& guess) { return guess.begun->stands_for(study); });
+}
 
 void Foresight::run(Study& study, Runner& leader) {
-  const Guess& guess = guesses_[looks_of(study)];
+  studied_.insert(looks_of(study));
   look_ahead();
-  if (guess.ticket && guess.begun->stands_for(study)) {
-    while (!crew_.collect(guess.ticket, 0.2) && crew_.is_in_hand(guess.ticket)) look_ahead();
-    if (crew_.is_done(guess.ticket) && guess.done->stands_for(study)) return void(study = *guess.done);
+  const auto guess =
+      std::ranges::find_if(guesses_, [&](const Guess& x) { return x.begun->stands_for(study); });
+  if (guess != guesses_.end()) {
+    while (!crew_.collect(guess->ticket, 0.2) && crew_.is_in_hand(guess->ticket)) look_ahead();
+    if (crew_.is_done(guess->ticket) && guess->done->stands_for(study)) return void(study = *guess->done);
   }
   study.run(leader);
 }
 
 void Foresight::look_ahead() {
-  auto open = std::ranges::count_if(guesses_, [&](const auto& entry) {
-    return entry.second.ticket && crew_.is_in_hand(entry.second.ticket);
-  });
+  auto open =
+      std::ranges::count_if(guesses_, [&](const Guess& guess) { return crew_.is_in_hand(guess.ticket); });
   for (const Ahead& ahead : cases_) {
     if (!crew_.is_done(ahead.ticket)) continue;
     for (const Examined& examined : *ahead.trials) {
       const std::optional<Study> study = casebook_.foresee(examined);
-      if (!study || guesses_.contains(looks_of(*study))) continue;
+      if (!study || is_covered(*study)) continue;
       if (++open > crew_.size() / 2) return;
-      Guess& guess = guesses_[looks_of(*study)];
-      guess = {std::make_shared<Study>(*study), std::make_shared<Study>(*study)};
+      studied_.insert(looks_of(*study));
+      Guess& guess = guesses_.emplace_back(std::make_shared<Study>(*study), std::make_shared<Study>(*study));
       const auto work = [begun = guess.begun, done = guess.done](Runner& runner) {
         *done = *begun;
         done->run(runner);

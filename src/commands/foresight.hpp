@@ -1,6 +1,8 @@
 #pragma once
 
 #include <deque>
+#include <list>
+#include <set>
 
 #include "runner/crew.hpp"
 #include "triage/casebook.hpp"
@@ -25,19 +27,22 @@ class Foresight {
   void run(Study& study, Runner& leader);
 
  private:
+  /// The manner, the pass and the unusual traits.
+  using Looks = std::tuple<Manner, Pass, std::vector<Trait>>;
   struct Guess {
     std::shared_ptr<const Study> begun;
     std::shared_ptr<Study> done;
     Crew::Ticket ticket;
   };
-  /// Failures with the same manner, pass and unusual traits are taken for one fault.
-  using Looks = std::tuple<Manner, Pass, std::vector<Trait>>;
+  static Looks looks_of(const Study& study);
+  bool is_covered(const Study& study) const;
   void look_ahead();
 
   const Casebook& casebook_;
   Crew& crew_;
   std::deque<Ahead> cases_;
-  std::map<Looks, Guess> guesses_;
+  std::list<Guess> guesses_;
+  std::set<Looks> studied_;  ///< By the leader or by a helper.
 };
 
 }  // namespace attn

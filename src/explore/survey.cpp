@@ -20,9 +20,11 @@ constexpr std::array<int64_t, 19> kHeadDims{64,  128, 32, 80, 256, 96, 16, 40,  
                                             112, 72,  48, 24, 8,   20, 7,  512, 1024};
 /// Of K and of the V within it. The first is cheap, and the others are those of models.
 constexpr std::array<std::array<int64_t, 2>, 3> kLatentDims{{{96, 64}, {576, 512}, {320, 256}}};
-/// A kernel compiles if so many calls of the survey each take so long to.
+/// A kernel compiles if so many calls of the survey each take so long to. Of a plug-in we know only that a
+/// call was slow, and on a loaded machine cuDNN takes up to 2.5 s over a plan.
 constexpr int kCompilingCalls = 4;
 constexpr double kCompilingSeconds = 1.5;
+constexpr double kSlowCallSeconds = 4;
 
 std::vector<int64_t> page_sizes_to_try(const Pins& pins) {
   return pins.page_sizes.empty() ? std::vector<int64_t>{16, 256, 64, 128, 1} : pins.page_sizes;
@@ -92,7 +94,10 @@ class Surveyor {
         .subject = {problem}, .natural_order = space_.abilities.natural_order(), .judged = false};
     if (!space_.admits(trial)) return false;
     const Observation observation = call_(trial);
-    slow_calls_ += observation.compile_seconds > kCompilingSeconds ? 1 : 0;
+    slow_calls_ +=
+        observation.compile_seconds > (space_.abilities.is_function ? kCompilingSeconds : kSlowCallSeconds)
+            ? 1
+            : 0;
     space_.compiles = slow_calls_ >= kCompilingCalls;
     const bool taken = observation.outcome == Outcome::called && !observation.backward_refused;
     if (!taken && answers) answer_by_refusal(trial, space_.plain, observation, coverage_);
@@ -273,6 +278,8 @@ void report_space(const Space& space, const Abilities& declared, Report& report)
       !names.empty()) {
     report.assume("refused by the kernel or ruled out by a flag, so not varied: " + listed(names));
   }
+  if (space.compiles)
+    report.assume("the kernel takes seconds to compile for a shape, so the plan has fewer shapes");
   if (!learned.backward) report.assume("no gradients are checked");
   if (learned.length_multiple > 1)
     report.assume(fmt::format("lengths are multiples of {}", learned.length_multiple));

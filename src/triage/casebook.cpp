@@ -19,13 +19,14 @@ constexpr double kEffortInStudy = 0.1;
 uint32_t bit_of(DType dtype) { return 1U << static_cast<int>(dtype); }
 
 /// What must go from a trial for the known fault to go from it.
-std::vector<Trait> trigger_of(const Failure& known) {
+std::vector<Trait> trigger_of(const Failure& known, const Plain& plain) {
   std::vector<Trait> traits = known.needs;
   std::erase(traits, Trait::backward);
   if (const auto blamed = known.blamed()) {
     // Its other needs may be those of one case alone, unless they make it matter less.
-    std::erase_if(traits,
-                  [&](Trait trait) { return trait != blamed && rule_of(trait).reach == Reach::ordinary; });
+    std::erase_if(traits, [&](Trait trait) {
+      return trait != blamed && reach_of(trait, known.trial, plain) == Reach::ordinary;
+    });
   }
   return traits;
 }
@@ -37,7 +38,7 @@ Trial without_trigger(const Failure& known, Trial trial, const Plain& plain) {
     for (const Role role : holders_of(*blamed, known.trial, plain)) rule_of(*blamed).drop(trial, role, plain);
     return trial;
   }
-  for (const Trait trait : blamed ? std::vector{*blamed} : trigger_of(known))
+  for (const Trait trait : blamed ? std::vector{*blamed} : trigger_of(known, plain))
     trial = without(trial, trait, plain);
   return trial;
 }
@@ -218,7 +219,7 @@ bool Casebook::explains(Failure& known, Failure& sighting) {
   const Plain& plain = lab_.plain();
   const Symptom before = known.symptom();
   const Symptom now = sighting.symptom();
-  const std::vector<Trait> trigger = trigger_of(known);
+  const std::vector<Trait> trigger = trigger_of(known, plain);
   if (before.code == Code::low_precision || now.code == Code::low_precision) return before.cause == now.cause;
   if (!look_alike(before, now) || known.observation.failed() != sighting.observation.failed()) return false;
   if (!known.observation.failed()) return before.tensor == now.tensor;
@@ -284,7 +285,7 @@ bool Casebook::follows_from_forward(const Failure& known, const Failure& sightin
   if (before.manner != Manner::values || now.manner != Manner::values || before.pass != Pass::forward ||
       now.pass != Pass::backward || known.blamed() || !conclude(known, lab_.plain()).is_error())
     return false;
-  std::vector<Trait> trigger = trigger_of(known);
+  std::vector<Trait> trigger = trigger_of(known, lab_.plain());
   std::erase(trigger, Trait::dtype);
   if (is_lopsided(now) || !has_all(sighting.trial, trigger, lab_.plain())) return false;
   // A wrong output does all sorts of things to the gradients, so only a cause that tells of the mathematics
@@ -304,9 +305,17 @@ bool Casebook::follows_from_forward(const Failure& known, const Failure& sightin
   return false;
 }
 
+bool Casebook::may_be_history(const Failure& sighting) const {
+  return sighting.trial.earlier.empty() && std::ranges::any_of(entries_, [&](const Entry& entry) {
+           return entry.failure.is_needed(Trait::earlier_call) &&
+                  look_alike(entry.failure.symptom(), sighting.symptom());
+         });
+}
+
 Study Casebook::study_of(Failure sighting) const {
   sighting.trial.effort = std::max(sighting.trial.effort, kEffortInStudy);
-  return {lab_, std::move(sighting)};
+  const bool is_suspect = may_be_history(sighting);
+  return {lab_, std::move(sighting), is_suspect};
 }
 
 std::optional<Study> Casebook::foresee(const Examined& ahead) const {
@@ -316,7 +325,7 @@ std::optional<Study> Casebook::foresee(const Examined& ahead) const {
   const auto may_explain = [&](const Entry& known) {
     const Symptom before = known.failure.symptom();
     return (look_alike(before, symptom) || (before.manner == symptom.manner && !known.failure.blamed())) &&
-           has_all(sighting.trial, trigger_of(known.failure), lab_.plain());
+           has_all(sighting.trial, trigger_of(known.failure, lab_.plain()), lab_.plain());
   };
   if (symptom.manner == Manner::hang || std::ranges::any_of(entries_, may_explain)) return std::nullopt;
   sighting.trial.judged = true;

@@ -50,6 +50,7 @@ class Casebook {
   bool explains(Failure& known, Failure& sighting);
   bool stands_out(const Failure& known, const Failure& sighting);
   bool follows_from_forward(const Failure& known, const Failure& sighting);
+  bool may_be_history(const Failure& sighting) const;
   Study study_of(Failure sighting) const;
   Failure finish(Study& study, std::vector<Trial> history);
   bool is_excused(Failure& failure);

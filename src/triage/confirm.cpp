@@ -33,19 +33,31 @@ bool needs_history(Lab& lab, Failure& failure, std::vector<Trial> history) {
     call = {.subject = call.subject, .natural_order = call.natural_order, .placements = call.placements};
   const int64_t most_bytes = std::max(bytes_of(failure.trial), int64_t{1} << 30);
   std::erase_if(history, [&](const Trial& call) { return bytes_of(call) > most_bytes; });
-  // Caches are keyed on shapes, so calls with the same keys come first, and the latest of those.
-  std::vector<Trial> suspects(history.rbegin(), history.rend());
-  const Problem& problem = failure.trial.problem();
-  std::ranges::stable_partition(suspects, [&](const Trial& call) {
-    return call.problem().shape_of(Role::k) == problem.shape_of(Role::k) ||
-           call.problem().shape_of(Role::q) == problem.shape_of(Role::q);
-  });
+  const Trial& failing = failure.trial;
+  for (Trial& call : history) {
+    // Otherwise the two would be one call once both have normal values.
+    if (call.subject.recipe != failing.subject.recipe &&
+        call.subject.recipe.seed == failing.subject.recipe.seed)
+      ++call.subject.recipe.seed;
+  }
+  const auto has_shape_of = [&](const Trial& call, Role role) {
+    return call.problem().shape_of(role) == failing.problem().shape_of(role);
+  };
+  // A cache is keyed on the problem or on a shape, and holds what the first such call left, or the latest.
   std::vector<std::vector<Trial>> candidates;
-  for (size_t i = 0; i < std::min(suspects.size(), kSuspects); ++i) candidates.push_back({suspects[i]});
-  const auto first_alike = std::ranges::find_if(history, [&](const Trial& call) {
-    return call.problem().shape_of(Role::k) == problem.shape_of(Role::k);
+  const auto add = [&](auto call, auto end) {
+    if (call != end && std::ranges::count(candidates, std::vector{*call}) == 0) candidates.push_back({*call});
+  };
+  add(std::ranges::find_if(history, [&](const Trial& call) { return call.problem() == failing.problem(); }),
+      history.end());
+  std::vector<Trial> suspects(history.rbegin(), history.rend());
+  std::ranges::stable_partition(suspects, [&](const Trial& call) {
+    return has_shape_of(call, Role::k) || has_shape_of(call, Role::q);
   });
-  if (first_alike != history.end()) candidates.push_back({*first_alike});
+  for (size_t i = 0; i < std::min(suspects.size(), kSuspects); ++i)
+    add(suspects.begin() + static_cast<int64_t>(i), suspects.end());
+  add(std::ranges::find_if(history, [&](const Trial& call) { return has_shape_of(call, Role::k); }),
+      history.end());
   if (history.size() > 1)
     candidates.emplace_back(history.end() - std::min(std::ssize(history), std::ptrdiff_t{kLongestRun}),
                             history.end());
@@ -106,6 +118,12 @@ Observation confirm_hang(Lab& lab, Trial& trial, const Observation& hang) {
   if (later.shows(Code::hang) || again.finding) return later.shows(Code::hang) ? later : again;
   call_unrepeatable(again.finding.emplace(hang.finding.value()), {});
   return again;
+}
+
+std::optional<Observation> passes_afresh(Lab& lab, Trial trial) {
+  lab.runner().restart();
+  const Observation rerun = lab.examine(trial);
+  return rerun.passed() ? std::optional(rerun) : std::nullopt;
 }
 
 std::optional<Observation> repeat(Lab& lab, Failure& failure) {

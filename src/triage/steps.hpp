@@ -13,6 +13,8 @@ Observation confirm_hang(Lab& lab, Trial& trial, const Observation& hang);
 /// Repeats the failure in a fresh process, where it may be settled as a race. Returns the rerun if the
 /// failure does not show in it.
 std::optional<Observation> repeat(Lab& lab, Failure& failure);
+/// What the trial gives in a fresh process, if it passes there.
+std::optional<Observation> passes_afresh(Lab& lab, Trial trial);
 
 /// What other kernels leave in shared memory changes from run to run, where a true race would show among
 /// zeros too. Returns the trial as it fails under poison, if that is all there is to it.

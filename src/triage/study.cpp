@@ -4,10 +4,11 @@
 
 namespace attn {
 
-Study::Study(Lab lab, Failure sighting)
+Study::Study(Lab lab, Failure sighting, bool may_be_history)
     : lab_(std::move(lab)),
       sighting_(std::move(sighting)),
       shortcuts_(lab_.shortcuts()),
+      may_be_history_(may_be_history),
       failure_(sighting_) {}
 
 void Study::run(Runner& runner) {
@@ -17,7 +18,8 @@ void Study::run(Runner& runner) {
   failure_.settled = code == Code::race || (!failure_.observation.failed() && !is_shortcut);
   if (failure_.settled) return;
   if (code != Code::hang) failure_.trial.reruns = {};
-  if (code != Code::hang && !is_shortcut) quiet_rerun_ = repeat(lab_, failure_);
+  if (may_be_history_) quiet_rerun_ = passes_afresh(lab_, failure_.trial);
+  if (code != Code::hang && !is_shortcut && !quiet_rerun_) quiet_rerun_ = repeat(lab_, failure_);
   if (!quiet_rerun_ && !failure_.settled) isolate_soundly();
 }
 

@@ -8,7 +8,8 @@ namespace attn {
 /// nothing of the casebook, so any worker may take them, also ahead of the failure's turn.
 class Study {
  public:
-  Study(Lab lab, Failure sighting);
+  /// `may_be_history`: it looks like a known dependence on earlier calls.
+  Study(Lab lab, Failure sighting, bool may_be_history);
 
   void run(Runner& runner);
   /// Whether the other would come to the same.
@@ -18,6 +19,7 @@ class Study {
   void explain(Runner& runner, std::vector<Trial> history, const Failure* flaky);
 
   const Lab& lab() const { return lab_; }
+  bool may_be_history() const { return may_be_history_; }
   const Failure& failure() const { return failure_; }
   /// As it was before it was isolated, if it came so far.
   const std::optional<Failure>& confirmed() const { return confirmed_; }
@@ -28,6 +30,7 @@ class Study {
   Lab lab_;
   Failure sighting_;
   std::vector<Cause> shortcuts_;  ///< As they were known at the start.
+  bool may_be_history_;
   Failure failure_;
   std::optional<Observation> quiet_rerun_;
   std::optional<Failure> confirmed_;

@@ -77,6 +77,20 @@ TEST(Plan, ReachesProductionSizesEvenForAKernelThatCompiles) {
   EXPECT_LT(2 * plans[1].size(), plans[0].size());
 }
 
+TEST(Plan, ALoadedMachineDoesNotCutThatOfAPlugIn) {
+  const auto plan_for = [](double compile_seconds, bool is_function) {
+    FakeRunner runner([=](const Trial&) { return Observation{.compile_seconds = compile_seconds}; });
+    runner.abilities().is_function = is_function;
+    Report report;
+    const size_t size = trials_of(space_of(runner, report)).size();
+    const auto says_so = [](const std::string& line) { return line.ends_with("fewer shapes"); };
+    return std::pair(size, std::ranges::any_of(report.assumed, says_so));
+  };
+  EXPECT_EQ(plan_for(2.5, false), plan_for(0, false));
+  EXPECT_FALSE(plan_for(0, true).second);
+  EXPECT_TRUE(plan_for(2.5, true).second);
+}
+
 TEST(Plan, FindsTheLengthsThatABackwardPassTakes) {
   FakeRunner runner([](const Trial& trial) {
     Observation observation = passing();

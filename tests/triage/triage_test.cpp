@@ -257,6 +257,52 @@ TEST(Triage, OnlyTheEarlierCallThatMattersIsKeptAlthoughTheCallCrashesAlone) {
   EXPECT_EQ(trial_from_json_text(finding.trial).earlier.size(), 1);
 }
 
+/// It keeps the strides that dO had in the first backward call on each problem.
+Observation with_cached_strides(const FakeRunner& runner, const Trial& trial) {
+  std::vector<Trial> calls = runner.history();
+  calls.insert(calls.end(), trial.earlier.begin(), trial.earlier.end());
+  const auto first = std::ranges::find(calls, trial.problem(), [](const Trial& t) { return t.problem(); });
+  const bool is_stale = trial.problem().backward && first != calls.end() &&
+                        first->placements[Role::dout] != trial.placements[Role::dout];
+  return is_stale ? wrong(1, Role::dq) : passing();
+}
+
+TEST(Triage, AKnownDependenceOnHistoryCostsOneFreshProcessEachTime) {
+  const auto restarts_for = [](int sightings) {
+    FakeRunner runner([&](const Trial& t) { return with_cached_strides(runner, t); });
+    std::vector<Trial> trials;
+    for (int i = 0; i < sightings; ++i) {
+      const Change longer = [&](Trial& t) { t.problem().q_len = t.problem().kv_len = 97 + i; };
+      trials.insert(trials.end(), 8, usual(longer));
+      trials.push_back(usual([&](Trial& t) { longer(t), t.placements[Role::dout].pad = 64; }));
+    }
+    const std::vector<Finding> findings = findings_of(runner, trials);
+    EXPECT_EQ(findings.size(), 1);
+    EXPECT_EQ(findings.at(0).code, Code::history_dependent);
+    return runner.restarts;
+  };
+  EXPECT_EQ(restarts_for(6) - restarts_for(1), 5);
+}
+
+TEST(Triage, AFaultThatLooksLikeAKnownDependenceOnHistoryIsAnother) {
+  FakeRunner runner([&](const Trial& t) {
+    return t.problem().windowed() && t.problem().backward ? wrong(1, Role::dq)
+                                                          : with_cached_strides(runner, t);
+  });
+  const Trial padded = usual([](Trial& t) { t.placements[Role::dout].pad = 64; });
+  EXPECT_EQ(findings_of(runner, {usual(), padded, with_window()}).size(), 2);
+}
+
+TEST(Triage, AReplayedResultNeedsNoSpecialValues) {
+  FakeRunner runner([&](const Trial& t) {
+    const std::vector<Trial> calls = t.earlier.empty() ? runner.history() : t.earlier;
+    return !calls.empty() && calls[0].subject.recipe != t.subject.recipe ? wrong(1) : passing();
+  });
+  const Finding finding = findings_of(runner, {usual(), with_values(Family::uniform, 0)}).at(0);
+  EXPECT_EQ(finding.code, Code::history_dependent);
+  EXPECT_EQ(finding.reach, Reach::ordinary) << finding.message;
+}
+
 TEST(Triage, OneWrongElementIsOneFaultInAnySize) {
   const auto behaviour = [](const Trial& t) {
     const double share = 1 / static_cast<double>(count_of(t.problem().shape_of(Role::out)));
