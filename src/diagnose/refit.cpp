@@ -1,6 +1,7 @@
 #include "diagnose/refit.hpp"
 
 #include <algorithm>
+#include <unordered_set>
 #include <utility>
 
 namespace attn::diagnosis {
@@ -20,20 +21,20 @@ double excess_of(const Comparison& comparison) {
   return std::max(comparison.typical.ratio, comparison.worst.ratio);
 }
 
-/// Among the first keys of a reading of one KV head.
+/// Whether over a quarter of some first keys of a reading of one KV head have come before.
 bool has_equal_keys(Reading part) {
-  part.problem.kv_len = std::min<int64_t>(part.problem.kv_len, 64);
+  constexpr int64_t kLeastKeys = 64;
+  constexpr int64_t kMostKeys = 4096;
+  const int64_t keys = part.problem.kv_len = std::min(part.problem.kv_len, kMostKeys);
   part.gather_pages();
-  const std::vector<double> k =
-      host_values(*part.device, part.tensors[Role::k].slice(kRow, 0, part.problem.kv_len));
-  const int64_t size = part.problem.head_dim;
-  int64_t repeats = 0;
-  for (auto key = k.begin(); key != k.end(); key += size) {
-    auto earlier = k.begin();
-    while (earlier != key && !std::equal(key, key + size, earlier)) earlier += size;
-    repeats += earlier != key ? 1 : 0;
+  const std::vector<double> k = host_values(*part.device, part.tensors[Role::k].slice(kRow, 0, keys));
+  const size_t bytes = part.problem.head_dim * sizeof(double);
+  std::unordered_set<std::string_view> different;
+  for (int64_t seen = 1; seen <= keys; ++seen) {
+    different.emplace(reinterpret_cast<const char*>(k.data()) + (seen - 1) * bytes, bytes);
+    if (seen >= std::min(keys, kLeastKeys) && 4 * (seen - std::ssize(different)) > seen) return true;
   }
-  return 4 * repeats > part.problem.kv_len;
+  return false;
 }
 
 }  // namespace

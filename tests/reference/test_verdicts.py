@@ -63,3 +63,10 @@ def test_small_faults_fail_with_the_kernel(check, fault):
     verdict, codes = check("cuda", inputs, *kernel, "--arg", f"fault={list(FAULTS).index(fault)}")
     assert verdict == "fail"
     assert codes <= {"mismatch", "wrong-mask"}
+
+
+@pytest.mark.parametrize("period", [100, 256])
+def test_keys_that_repeat_far_apart_are_not_blamed_on_the_sums(check, period):
+    inputs = draw("cpu", torch.bfloat16, period, heads=1, kv_heads=1)
+    inputs = {name: inputs[name].repeat(1, 1, 4096 // period, 1) for name in "qkv"}
+    assert check("cpu", inputs | {"out": rounded_attention(**inputs)}) == ("pass", {"suspect"})
