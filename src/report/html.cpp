@@ -279,7 +279,7 @@ std::string render_html(const Report& report) {
 
   const std::string body =
       summary(report.findings) + section("Why no pass can be claimed", list(report.inconclusive)) +
-      section("Open questions", list(report.coverage.unanswered())) + section("Findings", findings) +
+      section("Findings", findings) + section("Open questions", list(report.coverage.unanswered())) +
       section("Fixed", list(fixed)) + section("Results", definitions(report.results)) +
       section("Assumed", list(report.assumed)) + section("Coverage", coverage_tables(report)) +
       section("Environment", definitions(environment));

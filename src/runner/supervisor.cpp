@@ -214,7 +214,8 @@ Observation Supervisor::run_once(const Trial& trial, bool& lost_solitude) {
   if (observation.fatal && observation.finding && on_gpu()) sharing.note_fault(is_provoking(trial));
   spdlog::debug("{:.1f} ms, {:.1f} waiting, {:.1f} compiling, {} {}, {}: {}: {}", 1e3 * watch.seconds(),
                 1e3 * waited, 1e3 * observation.compile_seconds, fresh ? "new" : "same",
-                is_helper_ ? "helper" : "worker", trial.probe, describe(trial.problem()),
+                is_delayed_ ? "patcher" : (is_helper_ ? "helper" : "worker"), trial.probe,
+                describe(trial.problem()),
                 observation.finding ? observation.finding->message : observation.reason);
   observation.out_of_memory =
       observation.outcome == Outcome::undecided && says_out_of_memory(observation.reason);
