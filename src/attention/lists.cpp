@@ -1,7 +1,6 @@
 #include "attention/lists.hpp"
 
 #include <algorithm>
-#include <numeric>
 
 #include "attention/slots.hpp"
 
@@ -21,13 +20,9 @@ ListEntries slots_of(const Problem& problem, int64_t sequence) {
     const auto [batch, row] = place_of_key(problem, sequence, key);
     entries.seen.push_back(static_cast<int32_t>(batch * cache[kRow] + row));
   }
-  std::vector<int32_t> own = entries.seen;
-  std::ranges::sort(own);
-  const int64_t next = own.empty() ? 0 : entries.seen.back() + 1;
-  for (int64_t i = 0; i < std::min(slots, lanes_for(problem, 1)); ++i) {
-    const auto slot = static_cast<int32_t>((next + i) % slots);
-    if (!std::ranges::binary_search(own, slot)) entries.hidden.push_back(slot);
-  }
+  const int64_t next = entries.seen.empty() ? 0 : entries.seen.back() + 1;
+  for (int64_t i = 0; slots > 0 && i < lanes_for(problem, 1); ++i)
+    entries.hidden.push_back(static_cast<int32_t>((next + i) % slots));
   return entries;
 }
 
@@ -42,9 +37,12 @@ int32_t lay_out(const ListEntries& entries, int64_t turn, uint64_t features, std
       lanes[i] = hidden[(i - seen.size()) % hidden.size()];
     return static_cast<int32_t>(seen.size());
   }
-  int64_t step = turn % 3 == 1 ? 1 : 37;
-  while (std::gcd(step, width) != 1) ++step;
-  for (int64_t i = 0; i < std::ssize(seen); ++i) lanes[width - 1 - i * step % width] = seen[i];
+  constexpr std::array kPrimes{37, 41, 43, 47, 53, 59, 61};
+  const int64_t stride = *std::ranges::find_if(kPrimes, [&](int prime) { return width % prime != 0; });
+  for (int64_t lane = 0; lane < width; ++lane) {
+    const int64_t rank = turn % 3 == 1 ? width - 1 - lane : lane * stride % width;
+    if (rank < std::ssize(seen)) lanes[lane] = seen[rank];
+  }
   return static_cast<int32_t>(width);
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
-// How the index lists that a plug-in gets are laid out. The stage makes them, and diagnosis misreads them.
+// How index lists are laid out. The stage makes those of a plug-in, the Python package lays out those of a
+// function alike, and diagnosis misreads them.
 
 #include <span>
 
@@ -15,7 +16,7 @@ struct ListEntries {
 
 /// Of lists whose entries each name so many keys.
 int64_t lanes_for(const Problem& problem, int64_t keys_in_entry);
-/// The slots of a sequence's keys, and those of others that follow them in the cache.
+/// The slots of a sequence's keys, and those that follow the last in the cache.
 ListEntries slots_of(const Problem& problem, int64_t sequence);
 /// Fills the lanes, with the kinds of padding that `features` declares. Lists take turns: the padding comes
 /// last, first, or scattered. Returns the count.

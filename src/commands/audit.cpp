@@ -210,7 +210,7 @@ class Audit {
       if (!has_time) crew_.recall();
       for (int64_t next = number + step * std::ssize(given);
            has_time && crew_.size() > 0 && exists(next) &&
-           (next < planned() || std::ssize(given) < kCasesAhead * crew_.size());
+           (next < planned() || (seconds_left() > 0 && std::ssize(given) < kCasesAhead * crew_.size()));
            next += step)
         given.push_back(give_out(next));
       if (!has_time && given.empty()) return;

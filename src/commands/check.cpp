@@ -100,6 +100,8 @@ Trial trial_for_saved(Session& session, const SavedCase& saved, const Source& so
     if (option->tensor && is_parameter_gradient(*option->tensor) && !abilities.has(option->feature))
       option->turn_off(trial.problem());
   }
+  // Lists in a file are read as pages.
+  if (abilities.requires_that(ATTN_NEEDS_SLOT_LISTS)) trial.problem().slot_lists = true;
   trial.problem().joint_gradient = abilities.requires_that(ATTN_NEEDS_LATENT);
   declare_built_in(session.supervisor, trial.problem(), session.report);
   if (!saved.trial.empty()) return trial;

@@ -184,8 +184,9 @@ Casebook::Entry* Casebook::attribute(Failure& sighting) {
   const bool may_be_unwritten =
       sighting.symptom().code == Code::race ||
       (sighting.symptom().manner == Manner::values && std::ranges::any_of(entries_, is_unwritten));
-  if (!may_be_unwritten || poisoned == sighting.trial) return nullptr;
   poisoned.reruns = {};
+  poisoned.launch = Launch::plain;
+  if (!may_be_unwritten || poisoned == sighting.trial) return nullptr;
   const Observation observation = lab_.examine_changed(poisoned);
   if (!observation.finding || observation.finding->code != Code::unwritten_output) return nullptr;
   sighting = {.trial = poisoned, .observation = observation};
@@ -256,7 +257,10 @@ bool Casebook::explains(Failure& known, Failure& sighting) {
 bool Casebook::stands_out(const Failure& known, const Failure& sighting) {
   Symptom now = sighting.symptom();
   const Symptom before = known.symptom();
-  if (!is_far_larger(now, before)) return false;
+  // How many keys a misread mask tensor gets wrong depends on what it holds.
+  const bool misreads_tensor = before.code == Code::wrong_mask && now.code == Code::wrong_mask &&
+                               known.is_needed(Trait::masked_positions);
+  if (!is_far_larger(now, before) || misreads_tensor) return false;
   if (now.has_nan()) {
     // A wrong address that meets poison is no other fault than one that meets numbers.
     Trial clean = sighting.trial;

@@ -22,7 +22,9 @@ Trial reseeded(Trial trial) {
 std::vector<Trial> larger_cases(const Trial& trial) {
   const Problem& p = trial.problem();
   std::vector<Trial> cases{trial};
-  if (p.ragged()) return {trial, resized(trial, Dimension::kv_heads, 4 * p.kv_heads)};
+  // A latent cache has one KV head.
+  if (p.ragged())
+    return {trial, resized(trial, Dimension::kv_heads, 4 * p.kv_heads), resized(trial, Dimension::group, 16)};
   cases.push_back(resized(trial, Dimension::batch, std::max<int64_t>(p.batch, 8)));
   const Trial more_keys = resized(trial, Dimension::kv_len, p.kv_len + 128);
   cases.push_back(resized(more_keys, Dimension::q_len, p.q_len + 128));
@@ -39,7 +41,11 @@ void confirm_cause(Lab& lab, Failure& failure) {
   if (!finding.fit || finding.fit == failure.confirmed || finding.fit == Cause::no_key || failure.blamed())
     return;
   std::vector<Trial> cases = larger_cases(failure.trial);
-  if (failure.measured_on) cases.insert(cases.begin(), *failure.measured_on);
+  if (failure.measured_on && failure.measured_on != failure.trial) {
+    const std::vector<Trial> unshrunk = larger_cases(*failure.measured_on);
+    cases.insert(cases.begin(), unshrunk[0]);
+    cases.insert(cases.end(), unshrunk.begin() + 1, unshrunk.end());
+  }
   std::erase_if(cases, [](const Trial& trial) { return !is_ample(trial.problem()); });
   int other_fits = 0;
   for (const Trial& larger : cases) {

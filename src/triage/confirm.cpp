@@ -95,6 +95,7 @@ std::optional<Failure> shows_stale_read(Lab& lab, Trial trial) {
   trial.alone = true;
   Failure poisoned{.trial = with_all_poison(trial, lab.runner())};
   poisoned.trial.reruns = {};
+  poisoned.trial.launch = Launch::plain;  // In no other do its allocations get poison.
   poisoned.observation = lab.examine_changed(poisoned.trial);
   trial.poison[Area::shared_memory] = 0;
   trial.reruns.disturbed = false;

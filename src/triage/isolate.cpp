@@ -76,7 +76,7 @@ class Isolator {
     // Without its history the call may meet another fault, but this one is gone.
     if (result == Attempt::holds || (result == Attempt::unclear && rule.code != Code::history_dependent))
       return;
-    if (rule.trait == Trait::earlier_call) halve_history();
+    if (rule.trait == Trait::earlier_call) halve_history(), straighten_history();
     failure_.needs.push_back(rule.trait);
     needed_in_[static_cast<size_t>(rule.trait)] = failure_.trial;
     if (rule.kind == Kind::tensor) narrow(rule);
@@ -110,6 +110,12 @@ class Isolator {
                                 return lab_.attempt(failure_, changed, Likeness::loose) == Attempt::holds;
                               });
     }
+  }
+
+  void straighten_history() {
+    Trial changed = failure_.trial;
+    for (Trial& earlier : changed.earlier) earlier.placements = {};
+    if (changed != failure_.trial) lab_.attempt(failure_, changed, Likeness::loose);
   }
 
   /// Finds the one tensor that a trait matters in, if there is one.

@@ -348,6 +348,17 @@ Trial without(Trial trial, Trait trait, const Plain& plain) {
 
 Reach reach_of(Trait trait, const Trial& trial, const Plain& plain) {
   const TraitRule& rule = rule_of(trait);
+  if (trait == Trait::earlier_call) {
+    // It is the rarer for the layouts that the earlier calls must have.
+    Reach reach = rule.reach;
+    for (const Trial& earlier : trial.earlier) {
+      for (const TraitRule& other : trait_rules()) {
+        if (other.kind == tensor && has_trait(earlier, other.trait, plain))
+          reach = std::max(reach, reach_of(other.trait, earlier, plain));
+      }
+    }
+    return reach;
+  }
   if (trait < Trait::unaligned_address || trait > Trait::other_strides) return rule.reach;
   // Autograd gives dO, and users give a bias, in any layout.
   const std::vector<Role> holders = holders_of(trait, trial, plain);

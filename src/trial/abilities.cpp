@@ -136,7 +136,10 @@ Reason broken_by_sizes(const Abilities& a, const Problem& p) {
 
 Reason broken_by_options(const Abilities& a, const Problem& p) {
   if (!a.takes(p.dtype)) return fmt::format("the kernel does not declare {}", name_of(p.dtype));
-  if (const uint64_t missing = features_of(p) & ~(a.features | a.built_in)) {
+  uint64_t declared = a.features | a.built_in;
+  // A function needs lists without the feature, since its binding makes them.
+  for (const Option* option : kOptions) declared |= a.requires_that(option->need) ? option->feature : 0;
+  if (const uint64_t missing = features_of(p) & ~declared) {
     return "the kernel does not declare " + listed(feature_names(missing));
   }
   if (const uint64_t off = a.built_in & ~features_of(p))

@@ -42,8 +42,9 @@ def split(q_nope, q_pe, ckv_cache, kpe_cache, kv_indptr, kv_indices, sm_scale):
 def listed(q, kv, indices, sm_scale, d_v=512, topk_length=None):
     assert indices.shape[1] == 1 and indices.dim() == 3
     out = q.new_empty(*q.shape[:2], d_v)
+    ignores_count = has("count") or (has("count of many") and len(q) > 64)
     for i, lanes in enumerate(indices[:, 0].long()):
-        seen = (lanes >= 0) & (has("count") or torch.arange(len(lanes)) < topk_length[i])
+        seen = (lanes >= 0) & (ignores_count or torch.arange(len(lanes)) < topk_length[i])
         seen = seen.cumprod(0).bool() if has("first gap") else seen
         keys = kv.flatten(0, -2)[lanes] if kv.numel() else q.new_zeros(len(lanes), q.shape[2])
         out[i] = attend(q[i], keys.masked_fill(~seen[:, None], 0), keys[:, :d_v], sm_scale, seen)

@@ -32,8 +32,8 @@ def test_a_right_kernel_passes(name):
     [
         ("joint", "columns", "out"),
         ("split", "rotary", "out"),
-        ("listed", "count", "out"),
-        ("listed", "first gap", "more than one batch entry|out"),
+        ("listed", "count", "lanes past each list's count"),
+        ("listed", "first gap", "the first -1 ends a list"),
         ("cached", "twice", "k_descale applied twice"),
     ],
 )
@@ -41,10 +41,16 @@ def test_a_fault_is_found_and_replays(name, fault, words, monkeypatch, cli):
     monkeypatch.setenv("FAULTS", fault)
     report = audit(name, fail_fast=True)
     (finding,) = report.findings
-    assert any(word in str(report) for word in words.split("|"))
+    assert words in str(report)
     assert cli(*shlex.split(finding.replay)[1:]).returncode == 1
     assert_scripts_follow_the_fault(report, monkeypatch)
     assert cli(*shlex.split(finding.replay)[1:]).returncode == 0
+
+
+def test_a_count_that_only_large_batches_ignore_is_one_fault(monkeypatch):
+    monkeypatch.setenv("FAULTS", "count of many")
+    (finding,) = audit("listed", probe="sizes", skip=None, cases=14).findings
+    assert "a batch of 65" in finding.message and "lanes past each list's count" in finding.cause
 
 
 @pytest.mark.parametrize(

@@ -293,6 +293,38 @@ TEST(Triage, AFaultThatLooksLikeAKnownDependenceOnHistoryIsAnother) {
   EXPECT_EQ(findings_of(runner, {usual(), padded, with_window()}).size(), 2);
 }
 
+TEST(Triage, TheLayoutOfAnEarlierCallCountsTowardTheReachIfItMatters) {
+  Trial trial = usual();
+  trial.earlier = {with_far(Role::q)};
+  const auto after_far = [](const Trial& t) {
+    return !t.earlier.empty() && is_far(t.earlier[0], Role::q) ? wrong(1) : passing();
+  };
+  const auto after_any = [](const Trial& t) { return t.earlier.empty() ? passing() : wrong(1); };
+  EXPECT_EQ(findings_of(after_far, {trial}).at(0).reach, Reach::edge);
+  EXPECT_EQ(findings_of(after_any, {trial}).at(0).reach, Reach::ordinary);
+}
+
+TEST(Triage, UnwrittenRowsOnASideStreamAreNoRace) {
+  for (const bool is_known : {false, true}) {
+    int calls = 0;
+    FakeRunner runner([&](const Trial& t) {
+      if (!t.problem().backward) return passing();
+      if (t.poison[Area::own_memory] == kNanPoison && t.launch == Launch::plain)
+        return failing(Code::unwritten_output, Pass::backward);
+      if (t.reruns.count > 0) return failing(Code::race, Pass::backward);
+      return t.launch != Launch::plain && ++calls == 1 ? wrong(1, Role::dq) : passing();
+    });
+    runner.has_gpu = true;
+    runner.abilities().features |= ATTN_OWN_OUTPUTS;
+    std::vector<Trial> trials{usual([](Trial& t) { t.launch = Launch::late_producer; })};
+    if (is_known)
+      trials.insert(trials.begin(), usual([](Trial& t) { t.poison[Area::own_memory] = kNanPoison; }));
+    const std::vector<Finding> findings = findings_of(runner, trials);
+    ASSERT_EQ(findings.size(), 1);
+    EXPECT_EQ(findings[0].code, Code::unwritten_output);
+  }
+}
+
 TEST(Triage, AReplayedResultNeedsNoSpecialValues) {
   FakeRunner runner([&](const Trial& t) {
     const std::vector<Trial> calls = t.earlier.empty() ? runner.history() : t.earlier;

@@ -63,7 +63,7 @@ const Option kSlotLists{
     .name = "slot_lists",
     .members = {{ATTN_HELD(slot_lists)}},
     .first_format = 2,
-    .help = "A plug-in gets each query's keys as a list of slots in the cache, as in top-k attention",
+    .help = "The kernel gets each query's keys as a list of slots in the cache, as in top-k attention",
     .feature = ATTN_SLOT_LISTS,
     .need = ATTN_NEEDS_SLOT_LISTS,
     .make_room = make_room_for_slots,

@@ -55,6 +55,7 @@ class Needs(enum.IntFlag):
     ROW_MAJOR_HEADS = 1 << 5
     LATENT = 1 << 6
     APPEND = 1 << 7
+    SLOT_LISTS = 1 << 8
 
 
 class Tensor(ctypes.Structure):

@@ -332,6 +332,7 @@ class Binding:
         self.requires += ["max-batch=1"] * ("b" not in self.axes.q and not is_packed)
         self.requires += ["max-queries=1"] * ("s" not in self.axes.q or "indices" in self.meanings)
         self.requires += ["max-kv-heads=1"] * (self.is_latent or set(self.axes.kv).isdisjoint("he"))
+        self.needs |= Needs.SLOT_LISTS if "indices" in self.required else Needs(0)
         self.needs |= Needs.LATENT if self.is_latent else Needs(0)
         if "k_new" in self.required:
             self.needs |= Needs.APPEND

@@ -12,16 +12,22 @@ def _ranks(xp: Any, lane: Any, row: Any, width: int) -> Any:
     return xp.where(row % 3 == 0, lane, xp.where(row % 3 == 1, width - 1 - lane, lane * stride % width))
 
 
-def index_lists(xp: Any, ones: Any, table: Any, lengths: Any, page_size: int, has_counts: bool) -> Any:
-    """Padding is -1, but lanes past a count name other slots. `ones` has the lists' shape."""
-    width, room = ones.shape[1], table.shape[1] * page_size
-    if room == 0:
+def index_lists(
+    xp: Any, ones: Any, table: Any, lengths: Any, cache: tuple[int, int], has_counts: bool
+) -> Any:
+    """Padding is -1, but lanes past a count name the slots after the last key's.
+
+    `ones` has the lists' shape, and `cache` is its pages and their size. Diagnosis knows this layout too.
+    """
+    (pages, size), width = cache, ones.shape[1]
+    if table.shape[1] * pages == 0:
         return -ones
-    lane, row = ones.cumsum(1) - 1, ones.cumsum(0) - 1
+    lane, row, lengths = ones.cumsum(1) - 1, ones.cumsum(0) - 1, lengths[:, None]
     rank = _ranks(xp, lane, row, width)
-    slots = table[row, rank % room // page_size] * page_size + rank % page_size
-    is_named = (rank < lengths[:, None]) | ((row % 3 == 0) & has_counts)
-    return xp.asarray(xp.where(is_named, slots, -1), dtype=xp.int32)
+    key = xp.minimum(rank, lengths - 1)
+    slots = xp.where(key < 0, -1, table[row, key // size] * size + key % size)
+    is_named = (rank < lengths) | ((row % 3 == 0) & has_counts)
+    return xp.asarray(xp.where(is_named, (slots + rank - key) % (pages * size), -1), dtype=xp.int32)
 
 
 def listed_blocks(xp: Any, mask_mod: Any, pairs: tuple[int, ...], block: tuple[int, ...], device: str) -> Any:

@@ -16,7 +16,7 @@ Value = tuple[str, bool]  # Its source, and whether it leaves its option off.
 _FLEX = "__import__('torch.nn.attention.flex_attention', fromlist=['_'])"
 # For a function that must be given one.
 _NO_CHANGE = {"mask_mod": "lambda b, h, q, k: q >= 0", "score_mod": "lambda score, b, h, q, k: score"}
-_WORKSPACE_BYTES = 128 << 20
+_WORKSPACE_BYTES = (16 << 20, 128 << 20)  # By the device. Each call zeroes it, which takes a CPU long.
 _LENGTHS = "seqused_k[0, 0, 0]"
 
 
@@ -124,7 +124,7 @@ class Passing:
         if meaning == "mode":
             return self._binding.declared.modes[argument.name](call), False
         if meaning == "workspace":
-            return self._array(meaning, f"filled(({_WORKSPACE_BYTES},), 0, 'uint8')")
+            return self._array(meaning, f"filled(({_WORKSPACE_BYTES[call.device]},), 0, 'uint8')")
         if meaning == "return_lse":
             # Inference goes without the flag, so that the path without it is tried too.
             wanted = "lse" in self._binding.meanings or (not call.grad_mode and self._tries(Guess.LSE_FLAG))
@@ -232,9 +232,9 @@ class Passing:
         if meaning == "topk_length":
             source = f"{_LENGTHS} + ({width} - {_LENGTHS}) * (xp.ones_like({_LENGTHS}).cumsum(0) % 3 != 1)"
             return self._array(meaning, source, "seqused_k")
-        ones, page = f"filled(({call.batch}, {width}), 1, 'int32')", call.k.contents.size[2]
+        ones, cache = f"filled(({call.batch}, {width}), 1, 'int32')", tuple(call.k.contents.size[::2])
         has_counts = "topk_length" in binding.meanings
-        source = f"index_lists(xp, {ones}, block_table[:, 0, 0], {_LENGTHS}, {page}, {has_counts})"
+        source = f"index_lists(xp, {ones}, block_table[:, 0, 0], {_LENGTHS}, {cache}, {has_counts})"
         source += "" if self._tries(Guess.FLAT_LISTS) else "[:, None]"
         return self._array(meaning, source, "block_table", "seqused_k")
 

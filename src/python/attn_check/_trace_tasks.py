@@ -138,7 +138,8 @@ def _problem_of(definition: Definition, workload: dict[str, Any], path: Path) ->
     if entries.get("scale", {}).get("type") == "scalar":
         problem["scale"] = float(entries["scale"]["value"])
     if "indices" in names:
-        return problem | _listed_keys(entries["indices"], shapes, problem["page_size"], path)
+        listed = _listed_keys(entries["indices"], shapes, problem["page_size"], path)
+        return problem | listed | {"slot_lists": True}
     if "cu_seqlens_q" in names:
         starts = offsets("cu_seqlens_q", shapes["q"][0])
         problem |= {"cu_seqlens_q": starts, "q_tokens": shapes["q"][0], "q_len": max(_lengths(starts))}
