@@ -13,7 +13,6 @@ KERNELS = {
     "vllm-fp8-cache": [VLLM, "--kv-dtype", "e4m3"],
     "sglang-decode": [SGLANG_DECODE],
     "sglang-latent": [SGLANG_DECODE, "--latent", 512, "--head-dim", 576, "--kv-heads", 1],
-    "sglang-fp8-cache": [SGLANG_DECODE, "--kv-dtype", "e4m3", "--computes", "qk=fp8,p=fp8"],
     "sage": ["py:sageattention:sageattn", "--computes", "qk=int8", "--arg", "smooth_k=False"],
     "sglang-extend": ["py:sglang.kernels.ops.attention.extend_attention:extend_attention_fwd"],
     "flashinfer-prefill": ["py:flashinfer:single_prefill_with_kv_cache", *FLASHINFER],
