@@ -55,6 +55,8 @@ bool Pins::has_sizes() const {
            head_dims.empty() && v_dims.empty() && dtypes.empty());
 }
 
+bool Pins::allow(DType dtype) const { return admits(dtypes, dtype); }
+
 bool Pins::allow(const Problem& p) const {
   const auto is_met = [&](const Setting& pinned) {
     // A probe that needs only the forward pass may leave out the backward one.
@@ -66,7 +68,7 @@ bool Pins::allow(const Problem& p) const {
   return admits(shapes, {p.batch, p.heads, p.q_len, p.head_dim}) && admits(kv_lens, p.kv_len) &&
          admits(heads, p.heads) && (!p.paged() || admits(page_sizes, p.page_size)) &&
          admits(kv_heads, p.kv_heads) && admits(head_dims, p.head_dim) && admits(v_dims, p.v_dim) &&
-         admits(dtypes, p.dtype) && std::ranges::all_of(options, is_met) &&
+         allow(p.dtype) && std::ranges::all_of(options, is_met) &&
          (shapes.empty() || !kv_lens.empty() || p.kv_len == p.q_len);
 }
 

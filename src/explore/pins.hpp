@@ -15,6 +15,7 @@ struct Pins {
   /// With the first of each list.
   ProblemFlags flags() const;
   std::vector<Setting> settings_of(const Option& option) const;
+  bool allow(DType dtype) const;
   bool allow(const Problem& problem) const;
   /// Gives each pinned parameter one of its values, chosen by the seed.
   void apply_to(Problem& problem, uint64_t seed) const;

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+
 #include "explore/pins.hpp"
 #include "probes/probe.hpp"
 
@@ -28,10 +30,12 @@ struct Space {
   bool packs_queries_for_pages = false;  ///< With a paged cache, it takes variable-length queries too.
   bool alignment_unknown = false;        ///< It fits neither, so no result is judged by one.
 
-  /// Whether the trial lies within the pins and the declared limits.
+  /// Whether the trial lies within the pins and the declared limits. Its earlier calls differ from it on
+  /// purpose, but keep to the pinned dtypes: a library may compile for minutes for another.
   bool admits(const Trial& trial) const {
-    return pins.allow(trial.problem()) && !broken_limit(declared, trial) &&
-           !(alignment_unknown && trial.problem().alignment_matters());
+    const auto has_pinned_dtype = [&](const Trial& call) { return pins.allow(call.problem().dtype); };
+    return pins.allow(trial.problem()) && std::ranges::all_of(trial.earlier, has_pinned_dtype) &&
+           !broken_limit(declared, trial) && !(alignment_unknown && trial.problem().alignment_matters());
   }
 };
 

@@ -184,9 +184,9 @@ Casebook::Entry* Casebook::attribute(Failure& sighting) {
   const bool may_be_unwritten =
       sighting.symptom().code == Code::race ||
       (sighting.symptom().manner == Manner::values && std::ranges::any_of(entries_, is_unwritten));
-  poisoned.reruns = {};
   poisoned.launch = Launch::plain;
   if (!may_be_unwritten || poisoned == sighting.trial) return nullptr;
+  poisoned.reruns = {};
   const Observation observation = lab_.examine_changed(poisoned);
   if (!observation.finding || observation.finding->code != Code::unwritten_output) return nullptr;
   sighting = {.trial = poisoned, .observation = observation};

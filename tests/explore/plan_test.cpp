@@ -49,6 +49,26 @@ TEST(Plan, OnlyItsValuesDependOnTheSeed) {
   }
 }
 
+TEST(Plan, EarlierCallsKeepToThePinnedDtypes) {
+  const auto earlier_dtypes = [](std::vector<DType> pinned) {
+    FakeRunner runner([](const Trial&) { return passing(); });
+    Report report;
+    Pins pins;
+    pins.dtypes = std::move(pinned);
+    const Space space = space_of(runner, report, pins);
+    Trial trial = trials_of(space).front();
+    trial.earlier = {trial};
+    std::set<DType> admitted;
+    for (const DType dtype : {DType::f16, DType::bf16}) {
+      trial.earlier.front().problem().dtype = dtype;
+      if (space.admits(trial)) admitted.insert(dtype);
+    }
+    return admitted;
+  };
+  EXPECT_EQ(earlier_dtypes({DType::f16}), std::set{DType::f16});
+  EXPECT_EQ(earlier_dtypes({}).size(), 2);
+}
+
 TEST(Plan, HoldsOnlyValidCasesWhateverTheKernelDeclares) {
   Random random(1);
   for (int kernel = 0; kernel < 60; ++kernel) {

@@ -31,6 +31,7 @@ FORWARD = [
     ("return {}['tile']", _abi.RAISED, 'mine.py", line 4, in f'),
     ("1 // (q.shape[2] // 64)", _abi.RAISED, "ZeroDivisionError"),
     ("raise RuntimeError('CUDA error: invalid argument')", _abi.ERROR, "invalid argument"),
+    ("raise RuntimeError('status == cudaSuccess failed: invalid argument')", _abi.ERROR, "invalid argument"),
     ("raise torch.OutOfMemoryError('full')", _abi.UNDECIDED, "full"),
     ("import no_such_module", _abi.UNDECIDED, "no_such_module"),
     ("raise SystemExit(0)", _abi.UNDECIDED, "SystemExit"),

@@ -23,7 +23,7 @@ _SHORTAGE = _any_of(
     "out of memory", "OUT_OF_MEMORY", "can't allocate memory", "ALLOC_FAILED", "_STATUS_NOT_INITIALIZED"
 )
 _CUDA_ERROR = re.compile(
-    r"CUDA error|CUDA driver error|Error \[CUDA\]|cudaError|CUDA_ERROR_|_STATUS_EXECUTION_FAILED"
+    r"CUDA error|CUDA driver error|Error \[CUDA\]|cudaError|cudaSuccess|CUDA_ERROR_|_STATUS_EXECUTION_FAILED"
 )
 _WRONG_CALL = _any_of("positional argument", "keyword argument", "keyword-only", "incompatible function arg")
 # PyTorch's ways to say that a function has no backward pass, or no code for a dtype.
