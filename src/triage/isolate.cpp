@@ -76,7 +76,10 @@ class Isolator {
     // Without its history the call may meet another fault, but this one is gone.
     if (result == Attempt::holds || (result == Attempt::unclear && rule.code != Code::history_dependent))
       return;
-    if (rule.trait == Trait::earlier_call) halve_history(), straighten_history();
+    if (rule.trait == Trait::earlier_call) {
+      halve_history();
+      straighten_history();
+    }
     failure_.needs.push_back(rule.trait);
     needed_in_[static_cast<size_t>(rule.trait)] = failure_.trial;
     if (rule.kind == Kind::tensor) narrow(rule);

@@ -84,7 +84,8 @@ def test_a_library_is_called_by_its_import_path(name, monkeypatch):
 
 VLLM = """
 def unified_attention(q, k, v, out, cu_seqlens_q, seqused_k, softmax_scale, causal, block_table,
-                      q_descale, k_descale, v_descale, kv_quant_mode=0, k_scale_cache=None, v_scale_cache=None):
+                      q_descale, k_descale, v_descale, kv_quant_mode=0,
+                      k_scale_cache=None, v_scale_cache=None):
     assert kv_quant_mode != 2 or k.dtype == torch.int8
     k, v = k.float(), v.float()
     if kv_quant_mode == 1:
