@@ -64,3 +64,22 @@ def test_nan_from_a_compiled_score_function_gives_a_case_with_the_functions_of_t
     assert (finding["code"], finding["call"], finding["tensor"]) == ("non-finite-output", 2, "out")
     assert attn_check.load_case(finding["case_file"])["out"].isnan().any()
     assert "non-finite-output" in command(*shlex.split(finding["replay"])[1:]).codes
+
+
+TWO_CAPTURES = """
+import attn_check, torch
+q = torch.randn(1, 2, 16, 16)
+for turn in range(2):
+    if turn == {loaded_before}:
+        import torch._inductor.compile_fx, torch.nn.attention.flex_attention
+    with attn_check.capture() as run:
+        torch.nn.functional.scaled_dot_product_attention(q, q, q)
+    print(sum("FlexAttention" in sentence for sentence in run.report.assumed))
+"""
+
+
+@pytest.mark.parametrize(("loaded_before", "notes"), [(0, ["1", "1"]), (1, ["0", "0"])])
+def test_what_was_compiled_before_the_first_capture_is_a_blind_spot_of_each(loaded_before, notes):
+    words = [sys.executable, "-c", TWO_CAPTURES.format(loaded_before=loaded_before)]
+    run = subprocess.run(words, cwd=Path(attn_check.__file__).parents[1], capture_output=True, text=True)
+    assert run.stdout.split() == notes, run.stderr

@@ -150,9 +150,18 @@ def _shun_caches(module: ModuleType) -> None:
     module.flex_attention._cacheable = module.flex_attention_backward._cacheable = False
 
 
-def follow() -> None:
-    if {"torch.nn.attention.flex_attention", "torch._inductor.compile_fx"} <= sys.modules.keys():
+@functools.cache
+def _came_first() -> bool:
+    """Whether it may have been compiled before it was followed. Such code stays for every later capture."""
+    return {"torch.nn.attention.flex_attention", "torch._inductor.compile_fx"} <= sys.modules.keys()
+
+
+def note_earlier_compilations() -> None:
+    if _came_first():
         note("blind", "FlexAttention runs unseen where it was compiled before the capture")
+
+
+def follow() -> None:
     when_imported(_OPERATORS, _shun_caches)
     around(_OPERATORS, "FlexAttentionHOP.__call__", functools.partial(_called, False))
     around(_OPERATORS, "FlexAttentionBackwardHOP.__call__", functools.partial(_called, True))

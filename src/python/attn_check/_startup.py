@@ -41,7 +41,12 @@ def _follow_torch() -> Callable[[], None]:
     before("os", "_exit", finish)
     atexit.register(_library_watch.note_extensions)
     atexit.register(finish)
-    return places.count_anew
+
+    def begin() -> None:
+        places.count_anew()
+        _flex_watch.note_earlier_compilations()
+
+    return begin
 
 
 def attach(torch: ModuleType) -> None:
@@ -51,8 +56,8 @@ def attach(torch: ModuleType) -> None:
         print(f"attn-check: this process is not watched: {error}", file=sys.stderr)
         return
     with harmless("following PyTorch"):
-        count_steps_anew = _follow_torch()
-        count_steps_anew()
+        begin = _follow_torch()
+        begin()
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             note("rank", str(torch.distributed.get_rank()))
 
