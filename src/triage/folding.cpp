@@ -150,11 +150,14 @@ constexpr Rule kRules[] = {
       return known.symptom.cause == Cause::inverted_mask && found.is_of_values() &&
              found.failure.trial.problem().bias == DType::boolean;
     },
-    // A fault comes near to fitting a shortcut in the mildest cases that it strikes.
+    // A fault comes near to fitting a shortcut in the mildest cases that it strikes. Nor can the precision of
+    // a
+    // result be told if that is wrong in every call.
     [](const Side& found, const Side& known) {
+      const bool is_never_right = known.needs.empty() && found.symptom.tensor == known.symptom.tensor;
       return found.symptom.code == Code::low_precision &&
              (known.symptom.cause == Cause::wrong_scale ||
-              (strikes(known, found) && found.symptom.cause == Cause::sums_in_16_bits));
+              (strikes(known, found) && (is_never_right || found.symptom.cause == Cause::sums_in_16_bits)));
     },
     // Beside an 8-bit cache, only the error's size speaks for products in 8 bits.
     [](const Side& found, const Side& known) {

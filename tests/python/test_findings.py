@@ -46,6 +46,19 @@ def test_many_keys_never_meet_as_many_queries():
     assert attn_check.audit(kernel(source), device="cpu", **flags).findings == []
 
 
+@pytest.mark.parametrize(
+    ("scores", "codes"), [("s", ["mismatch"]), ("s.to(q.dtype).double()", ["low-precision", "mismatch"])]
+)
+def test_a_lost_gradient_is_no_shortcut_and_hides_none(scores, codes):
+    source = f"""
+    def f(q, k, v):
+        s = q.double() @ (k.detach() + 0 * k).double().mT / q.shape[3] ** 0.5
+        return ({scores}.softmax(3) @ v.double()).to(q.dtype)
+    """
+    report = attn_check.audit(kernel(source), cases=60, device="cpu", probe="reference,values", dtype="bf16")
+    assert sorted(finding.code for finding in report.findings) == codes
+
+
 def test_a_wrong_head_is_one_finding_even_where_its_mask_cannot_be_read():
     source = """
     def f(q, k, v):
