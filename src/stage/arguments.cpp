@@ -92,6 +92,7 @@ AttnCall CallArguments::describe(const Trial& trial, const Tensors& tensors, con
     const bool is_told = option->feature == 0 || abilities.has(option->feature);
     for (const Member& member : option->members) pass_member(member, is_told ? p : off, call);
   }
+  call.latent = p.latent;  // V is such a view also for a kernel that takes it apart.
   for (const Role role : kRoles) {
     const TensorView& view = tensors[role];
     if (!view || rule_of(role).in_call < 0) continue;

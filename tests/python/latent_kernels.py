@@ -95,3 +95,13 @@ def viewed(q, k_cache, v_cache, block_table, cache_seqlens, softmax_scale):
         v_cache._base is not None and v_cache.untyped_storage().nbytes() == k_cache.untyped_storage().nbytes()
     )
     return joint(q, k_cache, block_table, cache_seqlens, v_cache.shape[3], softmax_scale)
+
+
+def any_cache(q, k_cache, v_cache, block_table, cache_seqlens, softmax_scale):
+    assert q.shape[1] == 1 and k_cache.shape[2] == 1
+    out = q.new_empty(*q.shape[:3], v_cache.shape[3])
+    for i, length in enumerate(cache_seqlens.tolist()):
+        pages = block_table[i, : -(-length // k_cache.shape[1])].long()
+        keys, values = (x[pages].flatten(0, 2)[:length] for x in (k_cache, v_cache))
+        out[i, 0] = attend(q[i, 0], keys, values, softmax_scale / (1 + has("halved")))
+    return out

@@ -192,6 +192,16 @@ def test_a_task_with_index_lists_on_a_latent_cache(report_of):
     assert report["coverage"]["counts"]["workloads"] == 1 and report["coverage"]["largest"]["kv_len"] == 96
 
 
+@pytest.mark.parametrize("latent", [{}, {"latent": 64}], ids=["apart", "latent"])
+def test_a_script_takes_v_from_the_cache_only_if_it_is_latent(latent, monkeypatch):
+    monkeypatch.setenv("FAULTS", "halved")
+    sizes = dict(shape=(2, 4, 1, 96), kv_len=50, kv_heads=1, layout="bshd")
+    report = attn_check.check(
+        kernel=f"{latent_kernels.__file__}:any_cache", device="cpu", probe="reference", **sizes, **latent
+    )
+    assert_scripts_follow_the_fault(report, monkeypatch)
+
+
 def test_a_latent_v_is_a_view_of_the_cache():
     sizes = dict(shape=(2, 4, 1, 96), kv_len=50, kv_heads=1, latent=64, layout="bshd")
     report = attn_check.check(

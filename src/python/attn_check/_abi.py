@@ -105,9 +105,8 @@ class Call(ctypes.Structure):
 
     @property
     def has_latent_cache(self) -> bool:
-        """Whether V is the first columns of K's pages. A function that takes V apart is not told."""
-        k, v = self.k.contents, self.v.contents
-        return bool(self.block_table) and (k.data, k.stride[:]) == (v.data, v.stride[:])
+        """Whether V is the first columns of K's pages."""
+        return bool(self.block_table and self.latent)
 
 
 class Info(ctypes.Structure):
