@@ -5,10 +5,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from inspect import Parameter, Signature
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from . import _abi
 from ._library import InputError
+
+if TYPE_CHECKING:  # It loads the library, which importing the package must not.
+    from . import _abi
 
 _TOGETHER = {
     "varlen": "cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k",
@@ -27,7 +29,7 @@ class Declaration:
     constants: Mapping[str, str] = field(default_factory=dict)  # As source.
     arrays: Mapping[str, str] = field(default_factory=dict)  # As source, formatted with `call`.
     # As source, for a parameter that must be told what the others hold.
-    modes: Mapping[str, Callable[[_abi.Call], str]] = field(default_factory=dict)
+    modes: Mapping[str, Callable[["_abi.Call"], str]] = field(default_factory=dict)
     causal_windows: bool = False  # Without a causal mask, its window is not the pair that it is given.
     open_side: str = ""  # The source for an unbounded side of a window.
     latent: bool = False  # Without a parameter for V, it takes V from K.
