@@ -26,6 +26,18 @@ bool shares_culprits(const Side& found, const Side& known) {
                              [&](Role role) { return std::ranges::count(known.failure.culprits, role) > 0; });
 }
 
+/// The tensors that the earlier calls which a failure needs had laid out otherwise.
+std::vector<Role> rearranged_since(const Failure& failure) {
+  std::vector<Role> roles;
+  if (failure.blamed() != Trait::earlier_call) return roles;
+  std::ranges::copy_if(kRoles, std::back_inserter(roles), [&](Role role) {
+    return std::ranges::any_of(failure.trial.earlier, [&](const Trial& earlier) {
+      return earlier.placements[role] != failure.trial.placements[role];
+    });
+  });
+  return roles;
+}
+
 /// Whether a known error of finite values would show in the other's case too.
 bool strikes(const Side& known, const Side& found) {
   return known.is_finite() && known.finding.is_error() && known.symptom.pass <= found.symptom.pass &&
@@ -96,8 +108,7 @@ constexpr Rule kRules[] = {
              found.symptom.pass == known.symptom.pass;
     },
     // A race can go the same way for a while, or seem to need a poison or a step. One in the forward pass
-    // spoils
-    // all that follows it.
+    // spoils all that follows it.
     [](const Side& found, const Side& known) {
       if (known.symptom.code != Code::race || known.symptom.pass > found.symptom.pass) return false;
       const bool needs_only_sizes = std::ranges::all_of(
@@ -135,6 +146,12 @@ constexpr Rule kRules[] = {
       return found.failure.blamed() == Trait::far_offset && known.failure.blamed() == Trait::far_offset &&
              found.symptom.pass == known.symptom.pass && !known.finding.loud && shares_culprits(found, known);
     },
+    // So do the strides that are kept from an earlier call.
+    [](const Side& found, const Side& known) {
+      const std::vector<Role> roles = rearranged_since(known.failure);
+      return found.symptom.pass == known.symptom.pass && !known.finding.loud && !roles.empty() &&
+             rearranged_since(found.failure) == roles;
+    },
     // An option that misplaces its diagonal fits the other alignment where nothing else follows the diagonal.
     [](const Side& found, const Side& known) {
       return found.symptom.cause == Cause::other_alignment && known.symptom.cause &&
@@ -151,8 +168,7 @@ constexpr Rule kRules[] = {
              found.failure.trial.problem().bias == DType::boolean;
     },
     // A fault comes near to fitting a shortcut in the mildest cases that it strikes. Nor can the precision of
-    // a
-    // result be told if that is wrong in every call.
+    // a result be told if that is wrong in every call.
     [](const Side& found, const Side& known) {
       const bool is_never_right = known.needs.empty() && found.symptom.tensor == known.symptom.tensor;
       return found.symptom.code == Code::low_precision &&

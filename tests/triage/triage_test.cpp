@@ -5,62 +5,10 @@
 
 #include "core/error.hpp"
 #include "report/needs.hpp"
-#include "tests/fake_runner.hpp"
-#include "triage/casebook.hpp"
+#include "tests/triage/trials.hpp"
 
 namespace attn {
 namespace {
-
-using Change = std::function<void(Trial&)>;
-using Names = std::vector<std::string>;
-
-/// fp16, batch 2, 4 heads on 2, 97 x 97, causal, backward.
-Trial usual(const Change& change = [](Trial&) {}) {
-  Trial trial{.subject = {{DType::f16, 2, 4, 2, 97, 97, 64, 64, true, Align::top_left}}};
-  trial.problem().backward = true;
-  change(trial);
-  return trial;
-}
-
-Trial with_values(Family family, float level) {
-  return usual([&](Trial& t) { t.subject.recipe = {family, level}; });
-}
-
-Trial with_window() {
-  return usual([](Trial& t) { t.problem().window_left = 7; });
-}
-
-Trial with_far(Role role) {
-  return usual([&](Trial& t) { t.placements[role] = {.far_axis = kBatch, .far_reach = int64_t{1} << 32}; });
-}
-
-bool is_far(const Trial& trial, Role role) { return trial.placements[role].far_reach >= int64_t{1} << 31; }
-
-std::vector<Finding> findings_of(FakeRunner& runner, std::vector<Trial> trials, const Pins& pins = {}) {
-  Lab lab(runner, true, pins);
-  Casebook casebook(lab);
-  for (Trial& trial : trials) {
-    const Observation observation = casebook.examine(trial);
-    casebook.consider(trial, observation, 0);
-  }
-  casebook.fold();
-  for (const auto& shrink : casebook.shrinkers(60)) shrink(lab.runner());
-  casebook.fold();
-  std::vector<Finding> findings;
-  for (const Casebook::Entry& entry : casebook.entries())
-    findings.push_back(conclude(entry.failure, lab.plain()));
-  return findings;
-}
-
-std::vector<Finding> findings_of(const FakeRunner::Behaviour& behaviour, const std::vector<Trial>& trials) {
-  FakeRunner runner(behaviour);
-  return findings_of(runner, trials);
-}
-
-std::string note(const Finding& finding, const std::string& label) {
-  const auto found = std::ranges::find(finding.notes, label, &Note::label);
-  return found == finding.notes.end() ? "" : found->text;
-}
 
 TEST(Traits, EachHasWords) {
   for (const TraitRule& rule : trait_rules())
@@ -231,79 +179,6 @@ TEST(Triage, AFailureWhoseStudyIsInterruptedHidesNoOther) {
   EXPECT_EQ(casebook.entries().size(), 2U);
 }
 
-TEST(Triage, StateThatItsOwnTrialsLeaveBehindHidesNoNeed) {
-  const auto is_padded = [](const Trial& t) { return t.placements[Role::dout].pad > 0; };
-  FakeRunner* self = nullptr;
-  FakeRunner runner([&](const Trial& t) {
-    const bool is_spoilt = is_padded(t) || std::ranges::any_of(self->history(), is_padded);
-    return is_spoilt && t.problem().backward ? wrong(1, Role::dq) : passing();
-  });
-  self = &runner;
-  const auto findings = findings_of(runner, {usual([](Trial& t) { t.placements[Role::dout].pad = 8; })});
-  ASSERT_EQ(findings.size(), 1);
-  EXPECT_EQ(findings[0].code, Code::layout_dependent);
-  EXPECT_EQ(findings[0].trigger, Names{"other-strides"});
-}
-
-TEST(Triage, OnlyTheEarlierCallThatMattersIsKeptAlthoughTheCallCrashesAlone) {
-  Trial trial = usual();
-  for (int64_t batch = 1; batch <= 9; ++batch) trial.earlier.emplace_back(usual()).problem().batch = batch;
-  FakeRunner runner([](const Trial& t) {
-    const auto is_culprit = [](const Trial& earlier) { return earlier.problem().batch == 7; };
-    return std::ranges::any_of(t.earlier, is_culprit) ? wrong(1) : failing(Code::crash);
-  });
-  const Finding finding = findings_of(runner, {trial}).at(0);
-  EXPECT_EQ(finding.code, Code::history_dependent);
-  EXPECT_EQ(trial_from_json_text(finding.trial).earlier.size(), 1);
-}
-
-/// It keeps the strides that dO had in the first backward call on each problem.
-Observation with_cached_strides(const FakeRunner& runner, const Trial& trial) {
-  std::vector<Trial> calls = runner.history();
-  calls.insert(calls.end(), trial.earlier.begin(), trial.earlier.end());
-  const auto first = std::ranges::find(calls, trial.problem(), [](const Trial& t) { return t.problem(); });
-  const bool is_stale = trial.problem().backward && first != calls.end() &&
-                        first->placements[Role::dout] != trial.placements[Role::dout];
-  return is_stale ? wrong(1, Role::dq) : passing();
-}
-
-TEST(Triage, AKnownDependenceOnHistoryCostsOneFreshProcessEachTime) {
-  const auto restarts_for = [](int sightings) {
-    FakeRunner runner([&](const Trial& t) { return with_cached_strides(runner, t); });
-    std::vector<Trial> trials;
-    for (int i = 0; i < sightings; ++i) {
-      const Change longer = [&](Trial& t) { t.problem().q_len = t.problem().kv_len = 97 + i; };
-      trials.insert(trials.end(), 8, usual(longer));
-      trials.push_back(usual([&](Trial& t) { longer(t), t.placements[Role::dout].pad = 64; }));
-    }
-    const std::vector<Finding> findings = findings_of(runner, trials);
-    EXPECT_EQ(findings.size(), 1);
-    EXPECT_EQ(findings.at(0).code, Code::history_dependent);
-    return runner.restarts;
-  };
-  EXPECT_EQ(restarts_for(6) - restarts_for(1), 5);
-}
-
-TEST(Triage, AFaultThatLooksLikeAKnownDependenceOnHistoryIsAnother) {
-  FakeRunner runner([&](const Trial& t) {
-    return t.problem().windowed() && t.problem().backward ? wrong(1, Role::dq)
-                                                          : with_cached_strides(runner, t);
-  });
-  const Trial padded = usual([](Trial& t) { t.placements[Role::dout].pad = 64; });
-  EXPECT_EQ(findings_of(runner, {usual(), padded, with_window()}).size(), 2);
-}
-
-TEST(Triage, TheLayoutOfAnEarlierCallCountsTowardTheReachIfItMatters) {
-  Trial trial = usual();
-  trial.earlier = {with_far(Role::q)};
-  const auto after_far = [](const Trial& t) {
-    return !t.earlier.empty() && is_far(t.earlier[0], Role::q) ? wrong(1) : passing();
-  };
-  const auto after_any = [](const Trial& t) { return t.earlier.empty() ? passing() : wrong(1); };
-  EXPECT_EQ(findings_of(after_far, {trial}).at(0).reach, Reach::edge);
-  EXPECT_EQ(findings_of(after_any, {trial}).at(0).reach, Reach::ordinary);
-}
-
 TEST(Triage, UnwrittenRowsOnASideStreamAreNoRace) {
   for (const bool is_known : {false, true}) {
     int calls = 0;
@@ -323,16 +198,6 @@ TEST(Triage, UnwrittenRowsOnASideStreamAreNoRace) {
     ASSERT_EQ(findings.size(), 1);
     EXPECT_EQ(findings[0].code, Code::unwritten_output);
   }
-}
-
-TEST(Triage, AReplayedResultNeedsNoSpecialValues) {
-  FakeRunner runner([&](const Trial& t) {
-    const std::vector<Trial> calls = t.earlier.empty() ? runner.history() : t.earlier;
-    return !calls.empty() && calls[0].subject.recipe != t.subject.recipe ? wrong(1) : passing();
-  });
-  const Finding finding = findings_of(runner, {usual(), with_values(Family::uniform, 0)}).at(0);
-  EXPECT_EQ(finding.code, Code::history_dependent);
-  EXPECT_EQ(finding.reach, Reach::ordinary) << finding.message;
 }
 
 TEST(Triage, OneWrongElementIsOneFaultInAnySize) {
