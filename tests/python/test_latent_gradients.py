@@ -60,6 +60,23 @@ def test_the_gradient_of_a_saved_cache_is_judged_sharply(call, cli):
         assert done.returncode == code, done.stdout + done.stderr
 
 
+def test_the_gradients_of_the_split_form_are_judged_in_a_file(call, cli):
+    parts = dict(q="q_nope q_pe", kv="ckv kpe", dq="dq_nope dq_pe", dkv="dckv dkpe")
+    saved = dict(out=call["out"], dout=call["dout"])
+    for whole, names in parts.items():
+        saved.update(zip(names.split(), call[whole].split(64, dim=-1), strict=True))
+
+    def check(values):
+        torch.save(values, "call.pt")
+        return cli("check", "call.pt", "--layout", "bhsd")
+
+    assert check(saved).returncode == 0
+    for name in ("dq_nope", "dq_pe", "dckv", "dkpe"):
+        assert check(saved | {name: saved[name] * 1.1}).returncode == 1, name
+        done = check({key: value for key, value in saved.items() if key != name})
+        assert done.returncode == 2 and f"but no {name}" in done.stderr
+
+
 def test_assert_attention_takes_dk_without_dv_for_the_sum(call):
     kv, dkv = call.pop("kv"), call.pop("dkv")
     assert assert_attention(**call, k=kv, v=kv[..., :64], dk=dkv, strict=True)

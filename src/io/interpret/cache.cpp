@@ -43,8 +43,9 @@ Array side_by_side(std::initializer_list<const Field*> parts) {
 
 void join_parts(Fields& fields, std::string_view whole, std::string_view content, std::string_view rotary) {
   const Field* first = fields.find(content);
-  if (first == nullptr || fields.find(whole) != nullptr) return;
   const Field* second = fields.find(rotary);
+  if ((first == nullptr && second == nullptr) || fields.find(whole) != nullptr) return;
+  if (first == nullptr) reject("there is {}, but no {}", second->label, content);
   require(second != nullptr, "there is {}, but no {}", first->label, rotary);
   fields.named[whole] = {first->label + " with " + second->label, side_by_side({first, second})};
 }
@@ -81,6 +82,8 @@ Array by_slot(const Field& cache) {
 void unfold_latent(Fields& fields, const ProblemFlags& flags) {
   join_parts(fields, "q", "q_nope", "q_pe");
   join_parts(fields, "k", "ckv", "kpe");
+  join_parts(fields, "dq", "dq_nope", "dq_pe");
+  join_parts(fields, "dk", "dckv", "dkpe");
   if (const Field* content = fields.find("ckv"))
     fields.named.try_emplace("latent", Field{content->label, plain_array(*content).shape.back()});
   if (const Problem* stated = flags.find(kLatent)) fields.named["latent"] = {kLatent.flag(), stated->latent};
