@@ -21,6 +21,7 @@ constexpr std::pair<Trait, Trait> kImplied[] = {
     {Trait::heads_past_grid, Trait::large_grid},
     {Trait::heads_past_grid, Trait::many_heads},
     {Trait::large_grid, Trait::many_entries},
+    {Trait::large_grid, Trait::many_heads},
     {Trait::large_group, Trait::many_heads},
     {Trait::large_group, Trait::grouped_heads},
     {Trait::huge_logits, Trait::logit_values},
