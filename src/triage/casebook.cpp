@@ -372,9 +372,9 @@ bool Casebook::is_excused(Failure& failure) {
 Casebook::Entry* Casebook::add(Entry entry) {
   for (Entry& known : entries_) {
     // Another way to the same fault is kept until the end, so that it is recognised when it comes again.
-    const bool is_another_way =
-        !entry.failure.settled && (known.failure.needs != entry.failure.needs ||
-                                   !look_alike(known.failure.symptom(), entry.failure.symptom()));
+    const bool took_study = !entry.failure.settled || entry.failure.symptom().code == Code::low_precision;
+    const bool is_another_way = took_study && (known.failure.needs != entry.failure.needs ||
+                                               !look_alike(known.failure.symptom(), entry.failure.symptom()));
     if (!folds_into(entry.failure, known.failure, lab_.plain())) continue;
     if (is_another_way) {
       entries_.emplace_back(std::move(entry)).is_repeat = true;

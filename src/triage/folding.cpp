@@ -108,7 +108,8 @@ constexpr Rule kRules[] = {
              found.symptom.pass == known.symptom.pass;
     },
     // A race can go the same way for a while, or seem to need a poison or a step. One in the forward pass
-    // spoils all that follows it.
+    // spoils all that follows it. Where it is mild it looks like noise, which is all that speaks for 16-bit
+    // sums.
     [](const Side& found, const Side& known) {
       if (known.symptom.code != Code::race || known.symptom.pass > found.symptom.pass) return false;
       const bool needs_only_sizes = std::ranges::all_of(
@@ -119,6 +120,7 @@ constexpr Rule kRules[] = {
       const bool is_unexplained =
           found.symptom.manner == Manner::values && (!found.symptom.cause || found.symptom.has_pattern());
       return (is_unexplained && (needs_only_sizes || by_chance)) ||
+             found.symptom.cause == Cause::sums_in_16_bits ||
              (found.symptom.code == Code::race &&
               found.failure.observation.reruns.differing[Role::out] > 0) ||
              (found.symptom.code == Code::bad_dropout && found.symptom.detail == kUnrepeatableDropout);

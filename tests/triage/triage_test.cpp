@@ -143,6 +143,35 @@ TEST(Triage, AShortcutExcusesOnlyWhatTheJudgeSaysItCan) {
   EXPECT_EQ(findings[1].trigger, Names{"value-values"});
 }
 
+TEST(Triage, NoiseBesideARaceIsTheRaceButARoundingThatFitsIsNot) {
+  for (const Cause cause : {Cause::sums_in_16_bits, Cause::scaled_in_16_bits}) {
+    const auto kernel = [cause](const Trial& t) {
+      Observation slight = wrong(0.01, Role::out, cause);
+      slight.finding->code = Code::low_precision;
+      return t.reruns.count == 99 ? failing(Code::race) : slight;
+    };
+    const auto findings = findings_of(kernel, {usual(), usual([](Trial& t) { t.reruns.count = 99; })});
+    ASSERT_EQ(findings.size(), cause == Cause::sums_in_16_bits ? 1 : 2);
+    EXPECT_EQ(findings.back().code, Code::race);
+  }
+}
+
+TEST(Triage, AShortcutThatComesOfAKnownFaultIsStudiedOnce) {
+  const Trial mild = usual([](Trial& t) { t.subject.recipe.seed = 9; });
+  const auto trials_for = [&](size_t sightings) {
+    FakeRunner runner([](const Trial& t) {
+      Observation slight = wrong(0.01, Role::out, Cause::sums_in_16_bits);
+      slight.finding->code = Code::low_precision;
+      return t.subject.recipe.seed == 9 ? slight : wrong(1);
+    });
+    std::vector<Trial> trials(1 + sightings, mild);
+    trials[0] = usual();
+    EXPECT_EQ(findings_of(runner, trials).size(), 1);
+    return runner.trials.size();
+  };
+  EXPECT_EQ(trials_for(2), trials_for(1) + 1);
+}
+
 TEST(Triage, FoldingLosesNothingWhenTheKernelCanRunNoMore) {
   bool is_stopped = false;
   FakeRunner runner([&](const Trial& t) {
