@@ -109,29 +109,63 @@ std::string with_flag(const std::string& text, const std::string& computes) {
 }
 
 bool may_be_of_8_bits(const Refit& refit) {
-  const Comparison& wrong = *refit.comparisons()[refit.focus().role()];
   return !is_scaled(refit.problem().dtype) && refit.problem().computes.empty() && refit.is_wrong(Role::out) &&
-         !is_gradient(refit.focus().role()) && errs_in_most_rows(*refit.comparisons()[Role::out]) &&
-         !has_few_weights(refit.problem()) && wrong.non_finite == 0 &&
+         !is_gradient(refit.focus().role()) && !has_few_weights(refit.problem()) &&
+         refit.comparisons()[refit.focus().role()]->non_finite == 0;
+}
+
+bool looks_rounded(const Refit& refit) {
+  const Comparison& wrong = *refit.comparisons()[refit.focus().role()];
+  return errs_in_most_rows(*refit.comparisons()[Role::out]) &&
          wrong.error_squares <= kLargestError * kLargestError * wrong.expected_squares;
 }
 
-void offer_computes(Refit& refit, const std::string& words, const std::string& computes) {
-  Reading reading = refit.given();
+double largest_in(const Reading& reading, Role role) {
+  return maxima_of(host_values(*reading.device, reading.tensors[role]), 1)[0];
+}
+
+/// With the allowances that `--computes` gives.
+Reading declaring(Reading reading, const std::string& computes) {
+  const bool replay = reading.model.replay;
   reading.problem.computes = computes;
   reading.model = ErrorModel::standard(reading.problem);
-  reading.model.replay = refit.given().model.replay;
+  reading.model.replay = replay;
+  return reading;
+}
+
+void offer_computes(Refit& refit, const std::string& words, const std::string& computes) {
   refit.offer_unscreened(
       {Cause::inputs_in_8_bits,
        fmt::format("the error is as large as if {}; if that is by design, pass --computes {}", words,
                    computes)},
-      reading);
+      declaring(refit.given(), computes));
+}
+
+/// The rounding of Q can be repeated, which shows it at any logits. That of P follows the kernel's tiles.
+void try_narrow_queries(Refit& refit) {
+  const DType cache = refit.problem().dtype_of(Role::k);
+  const std::string_view name = name_of(cache);
+  const double largest = largest_in(refit.given(), Role::q);
+  // P leaves about half of the error. A Q that is rounded for no reason adds as much.
+  constexpr double kShareBesideP = 0.85;
+  for (const Scaling& scaling : kScalings) {
+    Reading reading = refit.given();
+    reading.late_change = [=](Reading& r) { quantise(r, Role::q, cache, scaling, largest); };
+    const double share = refit.focus().share_left(reading);
+    if (share >= kShareBesideP || (share >= kProvingShare && !looks_rounded(refit))) continue;
+    const std::string text =
+        fmt::format("Q is rounded to the cache's {}{}, and P may be too", name, scaling.words);
+    refit.offer_unscreened({Cause::inputs_in_8_bits, with_flag(text, fmt::format("qk={0},p={0}", name))},
+                           declaring(reading, fmt::format("p={}", name)), share < kProvingShare);
+  }
 }
 
 }  // namespace
 
 void try_narrow_products(Refit& refit) {
   if (!refit.problem().is_quantised() || !may_be_of_8_bits(refit)) return;
+  try_narrow_queries(refit);
+  if (refit.answer() || !looks_rounded(refit)) return;
   // Rounding errors are like noise: everywhere, and unrelated to the right values.
   constexpr double kLargestAlignment = 0.2;
   const Comparison& out = *refit.comparisons()[Role::out];
@@ -149,10 +183,9 @@ void try_narrow_products(Refit& refit) {
 }
 
 void try_narrow_operands(Refit& refit) {
-  if (!may_be_of_8_bits(refit) || refit.problem().is_quantised()) return;
+  if (!may_be_of_8_bits(refit) || !looks_rounded(refit) || refit.problem().is_quantised()) return;
   PerRole<double> largest;
-  for (const Role role : {Role::q, Role::k, Role::v})
-    largest[role] = maxima_of(host_values(*refit.given().device, refit.given().tensors[role]), 1)[0];
+  for (const Role role : {Role::q, Role::k, Role::v}) largest[role] = largest_in(refit.given(), role);
 
   double least = kLargestShare;
   std::optional<std::pair<Diagnosis, Reading>> best;

@@ -54,8 +54,9 @@ def listed(q, kv, indices, sm_scale, d_v=512, topk_length=None):
 def cached(q, k, v, scale, k_scale=1.0, v_scale=1.0):
     assert q.shape[1] == k.shape[1]
     k_scale = k_scale**2 if has("twice") else k_scale
-    weights = (q.float() @ (k.float() * k_scale).to(q.dtype).float().mT * scale).softmax(3)
-    if has("weights") and k.itemsize == 1:
+    queries = q.to(k.dtype) if has("queries and weights") else q
+    weights = (queries.float() @ (k.float() * k_scale).to(q.dtype).float().mT * scale).softmax(3)
+    if (has("weights") or has("queries and weights")) and k.itemsize == 1:
         top = weights.amax(3, keepdim=True)
         weights = (weights / top).to(k.dtype).float() * top
     return (weights @ (v.float() * v_scale).to(q.dtype).float()).to(q.dtype)

@@ -54,7 +54,12 @@ def test_a_count_that_only_large_batches_ignore_is_one_fault(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("name", "fault", "computes"), [("rounded", "", "qk=int8"), ("cached", "weights", "p=fp8")]
+    ("name", "fault", "computes"),
+    [
+        ("rounded", "", "qk=int8"),
+        ("cached", "weights", "p=fp8"),
+        ("cached", "queries and weights", "qk=fp8,p=fp8"),
+    ],
 )
 def test_rounding_by_design_is_an_error_that_names_its_flag(name, fault, computes, monkeypatch):
     monkeypatch.setenv("FAULTS", fault)
@@ -62,6 +67,13 @@ def test_rounding_by_design_is_an_error_that_names_its_flag(name, fault, compute
     assert audit(name, fail_fast=True, **pins).findings[0].cause.endswith(f"--computes {computes}")
     report = audit(name, computes=computes, **pins)
     assert report.passed, str(report)
+
+
+@pytest.mark.parametrize("kv_dtype", ["e4m3", "e5m2"])
+def test_a_rounded_q_is_one_fault_whatever_the_logits(kv_dtype, monkeypatch):
+    monkeypatch.setenv("FAULTS", "queries and weights")
+    (finding,) = audit("cached", kv_dtype=kv_dtype, cases=12).findings
+    assert "Q is rounded to the cache's" in finding.cause
 
 
 def test_a_lost_tile_shows_through_that_rounding(monkeypatch):
