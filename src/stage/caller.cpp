@@ -248,9 +248,14 @@ AttnStatus Caller::launch_behind_producer(Pass pass, Observation& observation) {
   const Snapshot results(device_, stage_.tensors(), results_of(pass));
   for (const Role role : late) device_.fill_elements(stage_.tensors()[role].without_broadcast(), kJunkPoison);
   device_.synchronize();
-  device_.delay(std::min(0.003 + 3 * last_seconds_[static_cast<int>(pass)], 0.1));
+  const int index = static_cast<int>(pass);
+  const double delay = std::min(0.003 + 3 * std::max(last_seconds_[index], queueing_seconds_[index]), 0.1);
+  const Stopwatch watch;
+  device_.delay(delay);
   inputs.restore();
   const AttnStatus status = launch(pass, observation);
+  // A kernel that waits for its stream outlasts any delay.
+  queueing_seconds_[index] = watch.seconds() < delay ? watch.seconds() : 0;
   // What the next work on this stream would read.
   results.take();
   device_.synchronize();

@@ -85,6 +85,9 @@ class Caller {
   std::optional<Finding> invalid_result_;
   std::string shortage_;                  ///< Why an allocation of the kernel's failed.
   std::array<double, 2> last_seconds_{};  ///< Of each pass.
+  /// How long the host took to queue each pass behind a late producer. A first call may make streams and
+  /// handles.
+  std::array<double, 2> queueing_seconds_{1, 1};
   std::set<std::string> remarks_;
   bool reused_result_ = false;
   std::optional<DType> narrow_lse_;
