@@ -13,28 +13,17 @@ namespace {
 
 /// The second goes without saying beside the first.
 constexpr std::pair<Trait, Trait> kImplied[] = {
-    {Trait::far_offset, Trait::other_strides},
-    {Trait::unmapped_gaps, Trait::other_strides},
-    {Trait::unaligned_address, Trait::other_strides},
-    {Trait::unaligned_pitch, Trait::other_strides},
-    {Trait::column_major, Trait::other_strides},
-    {Trait::heads_past_grid, Trait::large_grid},
-    {Trait::heads_past_grid, Trait::many_heads},
-    {Trait::large_grid, Trait::many_entries},
-    {Trait::large_grid, Trait::many_heads},
-    {Trait::large_group, Trait::many_heads},
-    {Trait::large_group, Trait::grouped_heads},
-    {Trait::huge_logits, Trait::logit_values},
-    {Trait::logit_values, Trait::value_values},
-    {Trait::earlier_steps, Trait::edits},
-    {Trait::inference_mode, Trait::no_grad},
-    {Trait::wide_bias, trait_of(kBias)},
-    {Trait::masked_positions, trait_of(kBias)},
-    {Trait::masked_rows, Trait::masked_positions},
-    {Trait::negative_scale, trait_of(kScale)},
-    {Trait::zero_scale, trait_of(kScale)},
-    {Trait::wide_window, trait_of(kWindow)},
-    {Trait::more_queries, Trait::uneven_lengths},
+    {Trait::far_offset, Trait::other_strides},        {Trait::unmapped_gaps, Trait::other_strides},
+    {Trait::unaligned_address, Trait::other_strides}, {Trait::unaligned_pitch, Trait::other_strides},
+    {Trait::column_major, Trait::other_strides},      {Trait::heads_past_grid, Trait::large_grid},
+    {Trait::heads_past_grid, Trait::many_heads},      {Trait::large_grid, Trait::many_entries},
+    {Trait::large_grid, Trait::many_heads},           {Trait::large_group, Trait::many_heads},
+    {Trait::large_group, Trait::grouped_heads},       {Trait::huge_logits, Trait::logit_values},
+    {Trait::logit_values, Trait::value_values},       {Trait::earlier_steps, Trait::edits},
+    {Trait::inference_mode, Trait::no_grad},          {Trait::wide_bias, trait_of(kBias)},
+    {Trait::masked_positions, trait_of(kBias)},       {Trait::masked_rows, Trait::masked_positions},
+    {Trait::negative_scale, trait_of(kScale)},        {Trait::zero_scale, trait_of(kScale)},
+    {Trait::wide_window, trait_of(kWindow)},          {Trait::more_queries, Trait::uneven_lengths},
 };
 
 /// A bound on the dimension says more than the trait.
@@ -121,9 +110,8 @@ const char* fault_of(Trait blamed) {
     case Trait::poisoned_surroundings:
       return "the result depends on memory around or between a tensor's elements";
     case Trait::unaligned_address:
-      return "the kernel takes {0} at an address that is no multiple of 16 bytes, and then {1}";
     case Trait::unaligned_pitch:
-      return "the kernel takes {0} with a row pitch that is no multiple of 16 bytes, and then {1}";
+      return "the kernel takes {0} with rows at addresses that are no multiple of 16 bytes, and then {1}";
     case Trait::broadcast:
       return "the kernel takes {0} with a stride of 0, and then {1}";
     case Trait::column_major:

@@ -62,7 +62,12 @@ void add_culprits(Failure& failure, const std::vector<Role>& tensors) {
 void absorb(Casebook::Entry& known, const Casebook::Entry& other) {
   known.occurrences += other.occurrences;
   known.failure.also_faults |= other.failure.observation.fatal && !known.failure.observation.fatal;
-  if (known.failure.blamed() == other.failure.blamed()) add_culprits(known.failure, other.failure.culprits);
+  // An odd pitch is one way to give rows an odd address.
+  const auto blamed_in = [](const Failure& failure) {
+    return failure.blamed() == Trait::unaligned_pitch ? Trait::unaligned_address : failure.blamed();
+  };
+  if (blamed_in(known.failure) == blamed_in(other.failure))
+    add_culprits(known.failure, other.failure.culprits);
 }
 
 /// A wrong out spoils dq and dk through D, and wrong weights spoil all three. None spoils just one.

@@ -25,6 +25,13 @@ bool shows_race(Runner& runner, Failure& failure, int64_t count, double seconds)
   return true;
 }
 
+bool strikes_elsewhere(const Observation& first, const Observation& second) {
+  const auto place_of = [](const Finding& finding) {
+    return std::pair(finding.index, finding.size ? finding.size->elements : 0);
+  };
+  return place_of(first.finding.value()) != place_of(second.finding.value());
+}
+
 /// Looks for one earlier call, or failing that a run of them, after which the trial fails in a fresh worker.
 bool needs_history(Lab& lab, Failure& failure, std::vector<Trial> history) {
   constexpr size_t kSuspects = 6;
@@ -140,7 +147,11 @@ std::optional<Observation> repeat(Lab& lab, Failure& failure) {
   const bool repeats = rerun.failed() && (look_alike(failure.symptom(), symptom_of(rerun)) ||
                                           (of_values && (rerun.finding->code == Code::unwritten_output ||
                                                          symptom_of(rerun).manner == Manner::values)));
-  if (repeats) failure.trial = repeated, failure.observation = rerun;
+  const bool fits_reruns = bytes_of(plain) < int64_t{4} << 30;
+  if (repeats) {
+    failure.wanders = !fits_reruns && strikes_elsewhere(failure.observation, rerun);
+    failure.trial = repeated, failure.observation = rerun;
+  }
   // Another worker, even one that is only starting, may have wiped the poison.
   if (const auto stale = of_values && rerun.passed() ? shows_stale_read(lab, plain) : std::nullopt) {
     failure.trial = stale->trial, failure.observation = stale->observation;
@@ -148,7 +159,7 @@ std::optional<Observation> repeat(Lab& lab, Failure& failure) {
   }
   if (!repeats) runner.restart();
   if (repeats || (poisoned != plain && lab.attempt(failure, plain, Likeness::loose) == Attempt::holds)) {
-    const bool may_vary = !failure.observation.figures.empty() && bytes_of(plain) < int64_t{4} << 30;
+    const bool may_vary = !failure.observation.figures.empty() && fits_reruns;
     // Other programs on the card wipe the poison from shared memory at random, which is no race.
     Failure wiped = failure;
     if (int& byte = wiped.trial.poison[Area::shared_memory]; byte != Poison::kLeftAlone) byte = 0;

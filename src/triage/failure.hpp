@@ -55,8 +55,9 @@ struct Failure {
 
   bool settled = false;   ///< It is studied no further: it does not repeat, is too large, or needs no study.
   bool nan_only = false;  ///< It needs NaN in unused slots, and finite junk there is harmless.
-  bool also_faults = false;        ///< In other cases the same fault loses the process or the device.
-  bool stands_out = false;         ///< A known, far smaller fault shows in the same case.
+  bool also_faults = false;  ///< In other cases the same fault loses the process or the device.
+  bool stands_out = false;   ///< A known, far smaller fault shows in the same case.
+  bool wanders = false;      ///< It is too large for reruns, and its repeat was wrong in other elements.
   std::optional<Cause> confirmed;  ///< The cause that a second case fitted too.
 
   /// Its error is so near to the allowance that it comes and goes with the values.

@@ -107,16 +107,17 @@ constexpr Rule kRules[] = {
              found.failure.blamed() == Trait::other_strides && found.symptom.manner == Manner::values &&
              found.symptom.pass == known.symptom.pass;
     },
-    // A race can go the same way for a while, or seem to need a poison or a step. One in the forward pass
-    // spoils all that follows it. Where it is mild it looks like noise, which is all that speaks for 16-bit
-    // sums.
+    // A race can go the same way for a while, or seem to need a poison, a step or a huge case. One in the
+    // forward pass spoils all that follows it. Where it is mild it looks like noise, which is all that speaks
+    // for 16-bit sums.
     [](const Side& found, const Side& known) {
       if (known.symptom.code != Code::race || known.symptom.pass > found.symptom.pass) return false;
       const bool needs_only_sizes = std::ranges::all_of(
           found.needs, [](Trait trait) { return rule_of(trait).kind == TraitRule::Kind::size; });
       const std::optional<Trait> blamed = found.failure.blamed();
       const bool by_chance =
-          blamed && (blamed == Trait::earlier_steps || rule_of(*blamed).kind == TraitRule::Kind::poison);
+          found.failure.wanders ||
+          (blamed && (blamed == Trait::earlier_steps || rule_of(*blamed).kind == TraitRule::Kind::poison));
       const bool is_unexplained =
           found.symptom.manner == Manner::values && (!found.symptom.cause || found.symptom.has_pattern());
       return (is_unexplained && (needs_only_sizes || by_chance)) ||

@@ -1,1 +1,1 @@
-attn_test(triage SOURCES history_test.cpp triage_test.cpp USES attn_triage)
+attn_test(triage SOURCES history_test.cpp race_test.cpp triage_test.cpp USES attn_triage)
