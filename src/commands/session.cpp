@@ -10,6 +10,7 @@ void describe_kernel(Session& session) {
   session.report.environment["kernel"] = session.filing.request.kernel;
   session.report.environment["call"] = loaded.abilities.summary;
   session.report.environment.insert(loaded.versions.begin(), loaded.versions.end());
+  if (loaded.lacks_gpu) session.report.assume("no usable GPU was found, so the kernel ran on the CPU");
   if (needs_python(session.filing.request.kernel))
     session.report.results.push_back({"call", loaded.abilities.summary});
   for (const auto& [name, value] : session.report.environment)

@@ -45,6 +45,7 @@ struct Loaded {
   int64_t free_memory = 0;
   Versions versions;
   std::vector<std::string> axes;  ///< Of a Python function: those in use, and then others that it may take.
+  bool lacks_gpu = false;         ///< It runs on the CPU only because no GPU was found.
 };
 
 /// What AttnHostHooks::load says of a kernel, beyond its table.

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <csignal>
+#include <utility>
 
 #include "core/error.hpp"
 #include "core/stopwatch.hpp"
@@ -104,8 +105,10 @@ void Supervisor::reload(const std::string& axes) {
   if (axes == loaded_.axes.at(0)) return;
   discard_workers();
   pool_->set_axes(axes);
-  loaded_ = {};
+  // Only the first worker chose the device.
+  const bool lacks_gpu = std::exchange(loaded_, {}).lacks_gpu;
   worker();
+  loaded_.lacks_gpu = lacks_gpu;
   abilities_ = loaded_.abilities;
   abilities_.is_function = true;
 }

@@ -7,6 +7,7 @@
 #include <mutex>
 
 #include "core/error.hpp"
+#include "device/driver.hpp"
 #include "io/process.hpp"
 #include "judge/evidence.hpp"
 #include "plugin/loader.hpp"
@@ -57,6 +58,7 @@ bool runs_on(const Abilities& abilities, DeviceId::Kind kind) {
 struct Hosted {
   AttnKernel kernel;
   LoadAnswer answer;
+  bool lacks_gpu = false;
 };
 
 Hosted load_through(const AttnHostHooks& hooks, const KernelOptions& options) {
@@ -76,12 +78,14 @@ Hosted load(const AttnHostHooks& hooks, KernelOptions& options) {
   };
   const std::string named = options.device;
   if (hooks.load != nullptr) choose_device(true, true);
-  const Hosted hosted = hooks.load != nullptr
-                            ? load_through(hooks, options)
-                            : Hosted{load_kernel(options.kernel, package_folder() / "kernels")};
+  Hosted hosted = hooks.load != nullptr ? load_through(hooks, options)
+                                        : Hosted{load_kernel(options.kernel, package_folder() / "kernels")};
   options.device = named;
   const Abilities abilities = abilities_of(hosted.kernel);
   choose_device(runs_on(abilities, DeviceId::Kind::cpu), runs_on(abilities, DeviceId::Kind::cuda));
+  // On the CPU it would be another kernel, whose pass says nothing of the one that was meant.
+  hosted.lacks_gpu = named.empty() && options.device == "cpu" && runs_on(abilities, DeviceId::Kind::cuda);
+  if (hosted.lacks_gpu) require_sound_driver();
   return hosted;
 }
 
@@ -112,7 +116,7 @@ void serve(const Channel& channel, const AttnHostHooks& hooks) {
   if (first.kind != Message::load) return;
   auto options = decode<KernelOptions>(first.body);
   delays::Patcher* patcher = options.patches_with ? start_patching(*options.patches_with) : nullptr;
-  const auto [kernel, answer] = load(hooks, options);
+  const auto [kernel, answer, lacks_gpu] = load(hooks, options);
   Abilities abilities = abilities_of(kernel);
   abilities.guessed = answer.guessed;
   for (const std::string& item : answer.requirements) add_requirement(abilities, item);
@@ -129,8 +133,9 @@ void serve(const Channel& channel, const AttnHostHooks& hooks) {
   Reporter reporter(channel, options.sanitizer_log, patcher);
   Instrument instrument(*device, kernel, abilities, reporter,
                         {!options.sanitizer_log.empty(), options.exact, delayer ? &*delayer : nullptr});
-  reporter.send(Message::answer, encode(Loaded{abilities, name_of(id), device->description(),
-                                               device->free_memory(), answer.versions, answer.axes}));
+  reporter.send(Message::answer,
+                encode(Loaded{abilities, name_of(id), device->description(), device->free_memory(),
+                              answer.versions, answer.axes, lacks_gpu}));
 
   for (Channel::Received order = channel.receive(); order.kind != Message::closed;
        order = channel.receive()) {

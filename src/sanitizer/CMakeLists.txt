@@ -3,7 +3,7 @@ find_package(EXPAT REQUIRED)
 attn_layer(sanitizer COLD
   SOURCES addresses.cpp false_reports.cpp faults.cpp installation.cpp records.cpp session.cpp tool_run.cpp
   USES attn_trial
-  PRIVATE attn_io EXPAT::EXPAT)
+  PRIVATE attn_device attn_io EXPAT::EXPAT)
 
 # Preloaded into users' programs. It is C, so that it cannot bring in a libstdc++ older than theirs.
 add_library(attn_witness MODULE witness.c)

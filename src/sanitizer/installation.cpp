@@ -1,6 +1,5 @@
 #include "sanitizer/installation.hpp"
 
-#include <dlfcn.h>
 #include <fmt/format.h>
 #include <unistd.h>
 
@@ -52,19 +51,6 @@ std::string usable_version(const std::string& sanitizer) {
                                    sanitizer, found.str(1), kOldestRelease.first, kOldestRelease.second));
   }
   return found[1];
-}
-
-// The driver is asked directly, since any GPU will do here and any build of ours.
-void require_gpu() {
-  void* driver = dlopen("libcuda.so.1", RTLD_LAZY);
-  if (driver == nullptr) throw Inconclusive("no usable GPU: no NVIDIA driver is installed");
-  const auto initialise = reinterpret_cast<int (*)(unsigned)>(dlsym(driver, "cuInit"));
-  const auto count_devices = reinterpret_cast<int (*)(int*)>(dlsym(driver, "cuDeviceGetCount"));
-  int count = 0;
-  if (initialise == nullptr || count_devices == nullptr || initialise(0) != 0 || count_devices(&count) != 0 ||
-      count == 0) {
-    throw Inconclusive("no usable GPU: the NVIDIA driver finds none");
-  }
 }
 
 }  // namespace attn::sanitizer

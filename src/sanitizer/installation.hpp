@@ -15,7 +15,5 @@ std::optional<Release> release_of(const std::string& version);
 std::string find_sanitizer(const std::string& stated);
 /// As "2025.3.1.0", or "unknown". Throws Inconclusive if that release lacks flags that a run needs.
 std::string usable_version(const std::string& sanitizer);
-/// Throws Inconclusive. Without a GPU the sanitizer reports no error.
-void require_gpu();
 
 }  // namespace attn::sanitizer

@@ -8,6 +8,7 @@
 
 #include "core/error.hpp"
 #include "core/text.hpp"
+#include "device/driver.hpp"
 #include "io/process.hpp"
 #include "sanitizer/false_reports.hpp"
 #include "sanitizer/faults.hpp"
@@ -61,7 +62,7 @@ std::string gap_in(const Outcome& outcome, const Options& options) {
 
 Session::Session(Options options) : options_(std::move(options)) {
   options_.sanitizer = find_sanitizer(options_.sanitizer);
-  require_gpu();
+  require_gpu();  // Without one the sanitizer reports no error.
   version_ = usable_version(options_.sanitizer);
   options_.cache_off = std::getenv(kNoCache) == nullptr;
   std::string pattern = fs::absolute(fs::temp_directory_path()) / "attn-check-XXXXXX";

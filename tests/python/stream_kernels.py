@@ -1,4 +1,4 @@
-"""Attention that does a part of its work on another stream. Each call takes the next one of PyTorch's pool."""
+"""Attention that does some of its work on another stream. Each call takes the next of PyTorch's pool."""
 
 import torch
 

@@ -3,7 +3,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-int cuInit(unsigned flags) { return flags == 0 && getenv("FAKE_NO_GPU") == NULL ? 0 : 100; }
+int cuInit(unsigned flags) {
+  if (getenv("FAKE_BROKEN_DRIVER") != NULL) return 999;
+  return flags == 0 && getenv("FAKE_NO_GPU") == NULL ? 0 : 100;
+}
 
 int cuDeviceGetCount(int* count) {
   *count = 1;

@@ -92,6 +92,7 @@ def test_a_failing_program_fails(sanitize, code, status):
     ("variable", "arguments", "reason"),
     [
         ("FAKE_NO_GPU", program(), "no usable GPU"),
+        ("FAKE_BROKEN_DRIVER", program(), "fails to start, with CUDA error 999"),
         ("FAKE_NO_XML", program(), "wrote no report"),
         ("", ["--sanitizer", "./absent", *program()], "./absent does not exist"),
         ("", program("pass"), "launched no kernel"),
