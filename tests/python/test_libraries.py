@@ -3,15 +3,11 @@
 from pathlib import Path
 
 import attn_check
+import flash_stand_ins
 import pytest
 from test_binding import ONE
 
 STAND_INS = {
-    "flash_attn:flash_attn_func": """
-def flash_attn_func(q, k, v, dropout_p=0.0, softmax_scale=None, causal=False, window_size=(-1, -1)):
-    assert not dropout_p and (causal or window_size[1] < 0) and q.stride(3) == 1
-    return t(one(t(q), t(k), t(v), softmax_scale, causal, window_size[0]))
-""",
     "xformers.ops:memory_efficient_attention": """
 class LowerTriangularMask:
     bias = None
@@ -66,6 +62,23 @@ def extend_attention_fwd(q, k, v, o, k_buffer, v_buffer, qo_indptr, kv_indptr, k
         o[rows] = t(one(t(q[rows]), keys, values, sm_scale, is_causal))
 """,
 }
+FLASH = {
+    "flash_attn:flash_attn_func": "two",
+    "flash_attn:flash_attn_qkvpacked_func": "two_qkv",
+    "flash_attn:flash_attn_kvpacked_func": "two_kv",
+    "flash_attn:flash_attn_varlen_func": "two_varlen",
+    "flash_attn:flash_attn_with_kvcache": "two_cache",
+    "flash_attn_interface:flash_attn_func": "three",
+    "flash_attn_interface:flash_attn_varlen_func": "three_varlen",
+    "flash_attn_interface:flash_attn_with_kvcache": "three_cache",
+    "flash_attn.cute:flash_attn_func": "four",
+    "flash_attn.cute:flash_attn_varlen_func": "four_varlen",
+    "vllm.vllm_flash_attn:flash_attn_varlen_func": "vllm_varlen",
+}
+STAND_INS |= {
+    name: f"{Path(flash_stand_ins.__file__).read_text()}\n{name.partition(':')[2]} = {own}"
+    for name, own in FLASH.items()
+}
 
 
 @pytest.mark.parametrize("name", STAND_INS)
@@ -80,6 +93,14 @@ def test_a_library_is_called_by_its_import_path(name, monkeypatch):
     )
     monkeypatch.setenv("FAULTS", "")
     assert not attn_check.check(kernel="py:" + name, device="cpu", probe="reference").passed
+
+
+def test_a_module_with_a_similar_name_is_held_to_no_librarys_conventions():
+    source = "from torch.nn.functional import scaled_dot_product_attention as sdpa\n"
+    source += "def flash_attn_func(q, k, v, causal=False): return sdpa(q, k, v, is_causal=causal)"
+    Path("flash_attn_triton.py").write_text(source)
+    flags = dict(device="cpu", probe="reference", shape=(2, 3, 40, 16), kv_len=70, causal=True)
+    assert attn_check.check(kernel="py:flash_attn_triton:flash_attn_func", **flags).passed
 
 
 VLLM = """

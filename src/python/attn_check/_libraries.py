@@ -10,6 +10,7 @@ from ._adapter import Declaration, adapted
 
 _HALVES = ("float16", "bfloat16")
 _FLASH = Declaration(requires="unit-stride align=16", conventions="BOTTOM_RIGHT")
+_FLASH_PACKAGES = "flash_attn flash_attn_3 flash_attn_interface"
 _SERVING = Declaration(
     requires="unit-stride align=16 no-more-queries positive-scale", conventions="BOTTOM_RIGHT"
 )
@@ -23,11 +24,11 @@ _SGLANG = replace(
 _SPLITS = 8
 _PARTS = f"{{call.batch}}, {{call.heads}}, {_SPLITS}"
 
-# By the top package, and a pattern for the function's name. The first that fits counts.
+# By the top packages, and a pattern for the function's name. The first that fits counts.
 _DECLARATIONS = {
-    ("flash_attn*", "*varlen*"): replace(_FLASH, axes="thd", names={"score_mod": "", "mask_mod": ""}),
-    ("flash_attn*", "flash_attn_*"): replace(_FLASH, axes="bshd", names={"score_mod": "", "mask_mod": ""}),
-    ("vllm*", "flash_attn_varlen_func"): replace(
+    (_FLASH_PACKAGES, "*varlen*"): replace(_FLASH, axes="thd", names={"score_mod": "", "mask_mod": ""}),
+    (_FLASH_PACKAGES, "flash_attn_*"): replace(_FLASH, axes="bshd", names={"score_mod": "", "mask_mod": ""}),
+    ("vllm vllm_flash_attn", "flash_attn_varlen_func"): replace(
         _FLASH, axes="thd", requires=_FLASH.requires + " same-dtype", open_side="-1"
     ),
     ("vllm", "unified_attention"): replace(
@@ -86,9 +87,7 @@ _ADAPTERS: dict[tuple[str, str], tuple[Callable[..., Any], str, Declaration]] = 
 
 def _entry(table: dict[tuple[str, str], Any], place: str, name: str) -> Any:
     package = place.partition(".")[0]
-    keys = (
-        key for key in table if fnmatch.fnmatchcase(package, key[0]) and fnmatch.fnmatchcase(name, key[1])
-    )
+    keys = (key for key in table if package in key[0].split() and fnmatch.fnmatchcase(name, key[1]))
     return table.get(next(keys, ("", "")))
 
 
