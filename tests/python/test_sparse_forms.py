@@ -26,6 +26,7 @@ def test_a_right_kernel_passes(name, device):
 def test_a_merge_may_take_fp32_parts_alone():
     report = audit("combine")
     assert report.passed and "lse" in str(report.coverage["tensors"]) and "base e" in str(report)
+    assert "keep their defaults" not in str(report)
 
 
 @pytest.mark.parametrize(

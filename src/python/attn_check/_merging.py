@@ -57,7 +57,9 @@ def _partial_results(scores: torch.Tensor, v: torch.Tensor, count: int) -> tuple
 
 
 class Merging:
-    attn_check_declaration = Declaration("bhsd", _LIMITS, conventions="BOTTOM_RIGHT")
+    attn_check_declaration = Declaration(
+        "bhsd", _LIMITS, conventions="BOTTOM_RIGHT", constants={"parts_base": "None"}
+    )
 
     def __init__(self, function: Callable[..., Any], constants: Iterable[str]) -> None:
         signature = merge_signature(function, constants)
