@@ -3,6 +3,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <nlohmann/json.hpp>
 
 #include "attention/json.hpp"
@@ -93,6 +94,8 @@ std::string judge(const json& request) {
 
 void save(const json& request, const char* path) {
   const SavedCase saved = case_of(request);
+  if (std::ranges::any_of(saved.caches_after.items, &TensorView::present))
+    throw InputError("save_case: a case file cannot hold a cache before and after the call; use torch.save");
   CaseContents contents{.problem = saved.problem, .tensors = saved.tensors, .origins = saved.origins};
   contents.align_stated = saved.align_stated;
   const auto& device = device_of(request).device;

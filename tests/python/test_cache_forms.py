@@ -4,6 +4,7 @@ import shlex
 
 import attn_check
 import cache_kernels
+import flash_stand_ins
 import pytest
 from attn_check import AttentionError, InputError, assert_attention
 from test_scripts import assert_scripts_follow_the_fault
@@ -135,3 +136,64 @@ def test_bytes_for_scales_are_read_only_in_a_published_format():
 def test_a_function_is_not_taken_to_have_a_plugins_form_built_in():
     report = audit("with_kvcache", merge_parts=2)
     assert report.verdict == "inconclusive" and "does not declare merging" in str(report)
+
+
+def appending(table, device="cpu"):
+    """The keywords of a right call that adds 2 rows to each of two sequences."""
+    torch.manual_seed(0)
+    q, k_new, v_new = (torch.randn(2, 2, heads, 16).bfloat16() for heads in (4, 2, 2))
+    k, v = torch.randn(2, *((2, 24) if table is None else (6, 8)), 2, 16).bfloat16()
+    call = dict(q=q, k=k.clone(), v=v.clone(), k_new=k_new, v_new=v_new, k_cache_after=k, v_cache_after=v)
+    places = dict(cache_seqlens=torch.tensor([3, 15]), block_table=table)
+    call["out"] = flash_stand_ins.two_cache(q, k, v, k_new, v_new, causal=True, **places)
+    tensors = {name: x.to(device) for name, x in (call | places).items() if x is not None}
+    return tensors | dict(layout="bshd", causal=True)
+
+
+PAGES = torch.tensor([[2, 0, 4], [5, 1, 3]], dtype=torch.int32)
+
+
+@pytest.mark.parametrize("table", [None, PAGES])
+def test_assert_attention_judges_a_call_that_appends(table, device):
+    call = appending(table, device)
+    assert "not checked" not in str(assert_attention(**call))
+    assert assert_attention(**call | dict(cache_seqlens=None, seqused_k=call["cache_seqlens"] + 2))
+    with pytest.raises(AttentionError, match="v after the call has missing or wrong new rows"):
+        assert_attention(**call | dict(v_cache_after=call["v"]))
+    with pytest.raises(AttentionError, match="mismatch"):
+        assert_attention(**call | dict(v_new=-call["v_new"], v_cache_after=None))
+    call["k_cache_after"][0, 7, 1, 5] += 1
+    with pytest.raises(AttentionError, match="k after the call has changed in other slots"):
+        assert_attention(**call)
+
+
+def test_one_length_may_stand_for_all_sequences():
+    call = appending(None) | dict(cache_seqlens=5)
+    after = dict(k_cache_after=call["k"].clone(), v_cache_after=call["v"].clone())
+    out = flash_stand_ins.two_cache(
+        call["q"],
+        *after.values(),
+        call["k_new"],
+        call["v_new"],
+        cache_seqlens=torch.tensor([5, 5]),
+        causal=True,
+    )
+    assert assert_attention(**call | after | dict(out=out))
+
+
+def test_a_cache_that_was_not_copied_before_the_call_is_said_to_prove_less():
+    call = appending(PAGES)
+    report = str(assert_attention(**call | dict(k=call["k_cache_after"])))
+    assert "k already holds the new rows" in report and "v already" not in report
+
+
+def test_bad_input_beside_new_rows():
+    call = appending(PAGES)
+    assert assert_attention(**call, slot_mapping=torch.tensor([19, 20, 15, 24]))
+    with pytest.raises(InputError, match=r"slot_mapping\[3\] is 16"):
+        assert_attention(**call, slot_mapping=torch.tensor([19, 20, 15, 16]))
+    with pytest.raises(InputError, match="before and after the call"):
+        attn_check.save_case("call.h5", **call)
+    for missing in ("k_new", "cache_seqlens"):
+        with pytest.raises(InputError, match="needs k_new, and cache_seqlens"):
+            assert_attention(**call | {missing: None})

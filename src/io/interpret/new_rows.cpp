@@ -42,14 +42,30 @@ Field with_type_of(const TensorView& cache, Field field) {
   return field;
 }
 
-void copy_bits(const TensorView& to, const TensorView& from) {
-  const int64_t width = size_of(to.dtype);
-  const int64_t run = to.stride[kColumn] == 1 && from.stride[kColumn] == 1 ? to.size[kColumn] : 1;
-  for (int64_t i = 0; i < to.count(); i += run) {
-    const Dims at = unflatten(i, to.size);
-    std::memcpy(static_cast<char*>(to.data) + to.offset(at) * width,
-                static_cast<const char*>(from.data) + from.offset(at) * width, run * width);
+/// Calls `visit` with the two addresses and the size of each piece that is contiguous in both.
+void for_each_piece(const TensorView& a, const TensorView& b, const auto& visit) {
+  const int64_t width = size_of(a.dtype);
+  const int64_t run = a.stride[kColumn] == 1 && b.stride[kColumn] == 1 ? a.size[kColumn] : 1;
+  for (int64_t i = 0; i < a.count(); i += run) {
+    const Dims at = unflatten(i, a.size);
+    visit(static_cast<char*>(a.data) + a.offset(at) * width,
+          static_cast<const char*>(b.data) + b.offset(at) * width, run * width);
   }
+}
+
+void copy_bits(const TensorView& to, const TensorView& from) {
+  for_each_piece(to, from, [](char* a, const char* b, int64_t bytes) { std::memcpy(a, b, bytes); });
+}
+
+bool holds_already(const TensorView& cache, const TensorView& rows, std::span<const NewRun> runs) {
+  bool is_same = !runs.empty();
+  for (const NewRun& run : runs) {
+    for_each_piece(run.cached.of(cache), run.given.of(rows),
+                   [&](const char* a, const char* b, int64_t bytes) {
+                     is_same = is_same && std::memcmp(a, b, bytes) == 0;
+                   });
+  }
+  return is_same;
 }
 
 void check_slots(const Field& field, const Problem& problem, std::span<const NewRun> runs) {
@@ -138,6 +154,7 @@ void put_new_rows(const Fields& fields, Order queries, Order keys, SavedCase& sa
     const Bytes memory = allocate_bytes(cache.count() * size_of(cache.dtype));
     TensorView whole = TensorView::dense(memory.data, cache.dtype, cache.size);
     if (keys != Order::heads_first) whole.stride = dense_strides(cache.size, {kBatch, kRow, kHead, kColumn});
+    const bool is_late_copy = holds_already(cache, rows, runs);
     copy_bits(whole, cache);
     for (const NewRun& run : runs) copy_bits(run.cached.of(whole), run.given.of(rows));
     cache = whole;
@@ -148,6 +165,12 @@ void put_new_rows(const Fields& fields, Order queries, Order keys, SavedCase& sa
       const Field after = with_type_of(cache, *stored);
       saved.caches_after[role] = result_view(after, keys, cache.size);
       owners->push_back(after.array().keep_alive);
+      if (is_late_copy) {
+        saved.assumed.push_back(fmt::format(
+            "{} already holds the new rows; unless it was copied before the call, writes to other slots are "
+            "not checked",
+            saved.origins[role].name));
+      }
     } else {
       saved.assumed.push_back(fmt::format("there is no {}, so what the call wrote to {} is not checked",
                                           after_name, name_of(role)));

@@ -17,7 +17,9 @@ if TYPE_CHECKING:
     from ._framework import Framework, Strided
 
 Layout = Literal["bhsd", "bshd", "thd"]
-_LISTS = ("indices", "topk_length")
+_LISTS = ("indices", "topk_length", "slot_mapping")
+_MAY_BE_NUMBERS = ("k_scale", "v_scale", "cache_seqlens")
+_APPENDED = ("k_new", "v_new", "k_cache_after", "v_cache_after")
 
 
 class Options(TypedDict, total=False):
@@ -61,6 +63,12 @@ class Options(TypedDict, total=False):
     v_global_scale: Tensor | float | None
     indices: Tensor | None
     topk_length: Tensor | None
+    k_new: Tensor | None
+    v_new: Tensor | None
+    cache_seqlens: Tensor | int | None
+    slot_mapping: Tensor | None
+    k_cache_after: Tensor | None
+    v_cache_after: Tensor | None
     lse: Tensor | None
     lse_base: Literal["e", 2] | None
     dout: Tensor | None
@@ -134,13 +142,17 @@ def request_for(
     for name in given.keys() - {*TENSORS, *Options.__annotations__}:
         raise TypeError(f"{source}() got an unexpected keyword argument {name!r}")
     values = {name: value for name, value in given.items() if value is not None}
-    scales = [name for name in ("k_scale", "v_scale") if hasattr(values.get(name), "shape")]
-    arrays = {name: values.pop(name) for name in (*TENSORS, *scales, *_LISTS) if name in values}
+    stated = set(values)
+    shaped = [name for name in _MAY_BE_NUMBERS if hasattr(values.get(name), "shape")]
+    arrays = {name: values.pop(name) for name in (*TENSORS, *shaped, *_LISTS, *_APPENDED) if name in values}
     if not arrays.keys() >= set("qkv"):
         raise InputError(f"{source} needs q, k and v, but got None")
+    if stated & {*_APPENDED} and not ("k_new" in stated and stated & {"cache_seqlens", "seqused_k"}):
+        raise InputError(f"{source}: a call that appends needs k_new, and cache_seqlens or seqused_k")
     framework, q = _array_of("q", arrays["q"], None)
     device, is_torch = _described("q", framework, q).device, framework.xp.__name__ == "torch"
-    device = "cpu" if scales or "k_scale" in values else device  # Codes are read on the host.
+    if stated & {"k_scale", "k_new"} or "v_scale" in shaped:
+        device = "cpu"  # Codes are read, and new rows are put in, on the host.
     layout = checked_layout(
         values.pop("layout", "thd" if "cu_seqlens_q" in arrays else None if "indices" in arrays else "bhsd")
     )
@@ -150,7 +162,10 @@ def request_for(
     storages: dict[int, int] = {}
     for name, value in arrays.items():
         own, array = _array_of(name, value, framework)
-        found, home = _described(name, own, array), "cpu" if name in (*INDEX_TABLES, *_LISTS) else device
+        found, home = (
+            _described(name, own, array),
+            "cpu" if name in (*INDEX_TABLES, *_LISTS, *shaped) else device,
+        )
         if found.device != home:
             if home != "cpu" and not is_torch:
                 raise InputError(f"{name} is on {found.device}, but q is on {device}")
