@@ -54,7 +54,8 @@ std::optional<std::string> obstacle_in(const MemoryFile& output, const Ending& e
   // A kernel that ends the process leaves no last words. SIGKILL is the system's, when memory runs out.
   const bool is_ended = goal.code == Code::hang ? timed_out : goal.code == Code::crash || ending.signal != 0;
   if (called && is_ended && ending.shell_code() != 0 && ending.signal != SIGKILL) return std::nullopt;
-  if (ending.shell_code() == 0) return "the fault does not show without attn-check's control of the call";
+  if (ending.shell_code() == 0)
+    return "the fault is too slight for a script, or shows only under attn-check's control of the call";
   return fmt::format("it ends with {}: {}", ending.describe(), last.substr(0, 200));
 }
 
