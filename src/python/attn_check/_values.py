@@ -160,12 +160,10 @@ def request_for(
     values = {name: (_traced if name in FUNCTIONS else _plain)(name, value) for name, value in values.items()}
 
     storages: dict[int, int] = {}
+    on_host = {*INDEX_TABLES, *_LISTS, *shaped}
     for name, value in arrays.items():
         own, array = _array_of(name, value, framework)
-        found, home = (
-            _described(name, own, array),
-            "cpu" if name in (*INDEX_TABLES, *_LISTS, *shaped) else device,
-        )
+        found, home = _described(name, own, array), "cpu" if name in on_host else device
         if found.device != home:
             if home != "cpu" and not is_torch:
                 raise InputError(f"{name} is on {found.device}, but q is on {device}")
