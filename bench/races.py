@@ -65,14 +65,14 @@ def delay_healthy() -> None:
 
 
 def time_plans() -> None:
-    """A default audit searches until its budget ends, so the plans alone are compared."""
+    """A default audit searches until its budget ends, so only the probe that has delays is timed."""
     for kernel in ("cuda", "torch:flash"):
-        words = ["audit", "--kernel", kernel, "--cases"]
+        words = ["audit", "--kernel", kernel, "--probe", "race", "--cases"]
         planned = str(report_of(*words, "1")[0]["coverage"]["planned_cases"])
         ours, peer = (report_of(*words, planned, *flags)[1] for flags in ([], ["--no-delays"]))
         added = (ours - peer) / max(peer, DEFAULT_BUDGET)
         cells = [f"{ours:.1f} s", f"{peer:.1f} s", f"{added:+.0%} of a default audit", "under 20%"]
-        print_row(f"the plan of {kernel}", *cells, added < 0.2)
+        print_row(f"the race probe's plan for {kernel}", *cells, added < 0.2)
 
 
 if __name__ == "__main__":
