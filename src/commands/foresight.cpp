@@ -34,13 +34,22 @@ void Foresight::run(Study& study, Runner& leader) {
   study.run(leader);
 }
 
+std::vector<Failure> Foresight::isolated() const {
+  std::vector<Failure> failures;
+  for (const Guess& guess : guesses_) {
+    if (crew_.is_done(guess.ticket) && guess.done->confirmed()) failures.push_back(guess.done->failure());
+  }
+  return failures;
+}
+
 void Foresight::look_ahead() {
+  const std::vector<Failure> known = isolated();
   auto open =
       std::ranges::count_if(guesses_, [&](const Guess& guess) { return crew_.is_in_hand(guess.ticket); });
   for (const Ahead& ahead : cases_) {
     if (!crew_.is_done(ahead.ticket)) continue;
     for (const Examined& examined : *ahead.trials) {
-      const std::optional<Study> study = casebook_.foresee(examined);
+      const std::optional<Study> study = casebook_.foresee(examined, known);
       if (!study || is_covered(*study)) continue;
       if (++open > crew_.size() / 2) return;
       studied_.insert(looks_of(*study));

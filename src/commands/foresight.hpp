@@ -36,6 +36,8 @@ class Foresight {
   };
   static Looks looks_of(const Study& study);
   bool is_covered(const Study& study) const;
+  /// By the helpers, so far.
+  std::vector<Failure> isolated() const;
   void look_ahead();
 
   const Casebook& casebook_;

@@ -6,7 +6,6 @@
 #include <algorithm>
 
 #include "commands/race_tools.hpp"
-#include "commands/scripts.hpp"
 #include "core/text.hpp"
 #include "explore/questions.hpp"
 #include "explore/tally.hpp"
@@ -212,10 +211,12 @@ void Investigator::dump(const Trial& trial) {
 }
 
 void Investigator::conduct(const std::function<void()>& work, const std::function<double()>& seconds) {
+  Rehearsal rehearsal(session_, crew_);
   try {
     work();
     crew_.recall();
     casebook_.fold();
+    rehearsal.expect(to_shrink());
     const auto jobs = lab_.simplifies() ? casebook_.shrinkers(seconds()) : std::vector<Crew::Work>{};
     crew_.run_all(jobs, [&](size_t job) {
       session_.progress(1, fmt::format("shrinking finding {} of {}", job + 1, jobs.size()));
@@ -232,10 +233,10 @@ void Investigator::conduct(const std::function<void()>& work, const std::functio
                         session_.filing.on_pass || session_.report.strict;
     if (wanted && !dumps_.contains(&entry)) write_case(entry);
   }
-  publish();
+  publish(rehearsal);
 }
 
-void Investigator::publish() {
+void Investigator::publish(Rehearsal& rehearsal) {
   std::map<const Casebook::Entry*, Script> scripts;
   for (const auto& [entry, dump] : dumps_) {
     if (dump.script.empty() ||
@@ -247,7 +248,7 @@ void Investigator::publish() {
   std::vector<Script*> all;
   all.reserve(scripts.size());
   for (auto& [entry, script] : scripts) all.push_back(&script);
-  try_scripts(session_, crew_, all);
+  rehearsal.run(all);
 
   for (const Casebook::Entry& entry : casebook_.entries()) {
     Finding finding = finding_of(entry.failure);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "commands/foresight.hpp"
+#include "commands/scripts.hpp"
 #include "commands/session.hpp"
 #include "runner/crew.hpp"
 #include "triage/casebook.hpp"
@@ -56,7 +57,7 @@ class Investigator {
   void pursue_race(Casebook::Entry& entry);
   bool knows_race() const;
   void write_case(const Casebook::Entry& entry);
-  void publish();
+  void publish(Rehearsal& rehearsal);
 
   Session& session_;
   Lab lab_;

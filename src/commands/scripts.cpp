@@ -5,11 +5,9 @@
 #include <algorithm>
 #include <csignal>
 #include <fstream>
-#include <shared_mutex>
 
 #include "core/stopwatch.hpp"
 #include "io/atomic_file.hpp"
-#include "io/memory_file.hpp"
 #include "io/process.hpp"
 #include "runner/interrupt.hpp"
 
@@ -19,15 +17,16 @@ namespace {
 /// Time to import and compile, and for the reruns of a race.
 constexpr double kMostSeconds = 120;
 
-/// Runs a script as `python SCRIPT` would. It first imports torch, which takes longer than most scripts and
-/// needs no device, and then waits until its input is closed.
+/// Once its input is closed, runs the script that the file in its argument names, as `python SCRIPT` would.
 constexpr const char* kLauncher = R"(
 import sys
-del sys.argv[0]
-sys.path[0] = sys.argv[0].rpartition("/")[0]
-import runpy, torch
+sys.path[:] = filter(None, sys.path)
+import os, runpy, torch
 print(flush=True)
 sys.stdin.read()
+with open(sys.argv[1], "rb") as order:
+    sys.argv[:] = [os.fsdecode(order.read())]
+sys.path.insert(0, os.path.dirname(sys.argv[0]))
 runpy.run_path(sys.argv[0], run_name="__main__")
 )";
 
@@ -59,16 +58,22 @@ std::optional<std::string> obstacle_in(const MemoryFile& output, const Ending& e
   return fmt::format("it ends with {}: {}", ending.describe(), last.substr(0, 200));
 }
 
-std::optional<std::string> run(const Script& script, const Session& session, std::shared_mutex& device) {
-  const MemoryFile output;
-  auto [gate, input] = Channel::make_pair();
-  Process process({.words = {python_interpreter(session.filing.python), "-c", kLauncher,
-                             std::filesystem::absolute(script.path)},
-                   .descriptors = {{0, input.descriptor()}, {1, output.get()}, {2, output.get()}},
-                   .own_group = true});
+}  // namespace
+
+Rehearsal::Interpreter::Interpreter(const std::string& python) {
+  Channel input;
+  std::tie(gate, input) = Channel::make_pair();
+  process.emplace(Command{.words = {python_interpreter(python), "-c", kLauncher, order.path()},
+                          .descriptors = {{0, input.descriptor()}, {1, output.get()}, {2, output.get()}},
+                          .own_group = true});
+}
+
+std::optional<std::string> Rehearsal::Interpreter::run(const Script& script, const Session& session,
+                                                       std::shared_mutex& device) {
+  std::ofstream(order.path()) << std::filesystem::absolute(script.path).string();
   std::optional<Ending> ending;
   const auto waits_for = [&](const auto& is_ready) {
-    for (const Stopwatch watch; !is_ready() && !(ending = process.wait_for(0.05));) {
+    for (const Stopwatch watch; !is_ready() && !(ending = process->wait_for(0.05));) {
       if (is_interrupted() || watch.seconds() > kMostSeconds + script.goal.timeout) return false;
     }
     return true;
@@ -86,37 +91,42 @@ std::optional<std::string> run(const Script& script, const Session& session, std
   return is_interrupted() ? Script{}.obstacle : "it took too long to be tried";
 }
 
-void try_script(Script& script, const Session& session, std::shared_mutex& device) {
+void Rehearsal::try_script(Script& script, std::optional<Interpreter>& interpreter) {
   if (is_interrupted()) return;
   try {
     write_text_file(script.path, script.source, IfExists::fail);
-    script.obstacle = run(script, session, device);
+    if (!interpreter) interpreter.emplace(session_.filing.python);
+    script.obstacle = interpreter->run(script, session_, device_);
   } catch (const InputError& error) {
     script.obstacle = error.what();
     return;
   } catch (const Interrupted&) {
     script.obstacle = Script{}.obstacle;
   }
+  interpreter.reset();
   if (script.obstacle) std::filesystem::remove(script.path);
 }
 
-}  // namespace
+void Rehearsal::expect(int64_t scripts) {
+  if (!session_.supervisor.hosts_python()) return;
+  while (std::ssize(interpreters_) < std::min(scripts, crew_.size()))
+    interpreters_.emplace_back(session_.filing.python);
+}
 
-void try_scripts(Session& session, Crew& crew, const std::vector<Script*>& scripts) {
+void Rehearsal::run(const std::vector<Script*>& scripts) {
   if (scripts.empty() || is_interrupted()) return;
-  session.supervisor.discard_workers();  // The workers may hold much of the device's memory.
-  std::shared_mutex device;
+  session_.supervisor.discard_workers();  // The workers may hold much of the device's memory.
+  interpreters_.resize(scripts.size());
   std::vector<Crew::Work> works;
   works.reserve(scripts.size());
-  for (Script* script : scripts)
-    works.emplace_back(
-        [script, &session, &device](Runner& /*unused*/) { try_script(*script, session, device); });
+  for (size_t i = 0; i < scripts.size(); ++i)
+    works.emplace_back([&, i](Runner& /*unused*/) { try_script(*scripts[i], interpreters_[i]); });
   try {
-    crew.run_all(works, [&](size_t done) {
-      session.progress(1, fmt::format("trying script {} of {}", done + 1, scripts.size()));
+    crew_.run_all(works, [&](size_t done) {
+      session_.progress(1, fmt::format("trying script {} of {}", done + 1, scripts.size()));
     });
   } catch (const Interrupted& stop) {
-    session.report.doubt(stop.what());
+    session_.report.doubt(stop.what());
   }
 }
 

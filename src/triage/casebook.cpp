@@ -327,16 +327,18 @@ Study Casebook::study_of(Failure sighting) const {
   return {lab_, std::move(sighting), is_suspect};
 }
 
-std::optional<Study> Casebook::foresee(const Examined& ahead) const {
+std::optional<Study> Casebook::foresee(const Examined& ahead, std::span<const Failure> isolated) const {
   if (!ahead.observation || !ahead.observation->failed() || ahead.trial.stepwise) return std::nullopt;
   Failure sighting{.trial = ahead.trial, .observation = *ahead.observation};
   const Symptom symptom = sighting.symptom();
-  const auto may_explain = [&](const Entry& known) {
-    const Symptom before = known.failure.symptom();
-    return (look_alike(before, symptom) || (before.manner == symptom.manner && !known.failure.blamed())) &&
-           has_all(sighting.trial, trigger_of(known.failure, lab_.plain()), lab_.plain());
+  const auto may_explain = [&](const Failure& known) {
+    const Symptom before = known.symptom();
+    return (look_alike(before, symptom) || (before.manner == symptom.manner && !known.blamed())) &&
+           has_all(sighting.trial, trigger_of(known, lab_.plain()), lab_.plain());
   };
-  if (symptom.manner == Manner::hang || std::ranges::any_of(entries_, may_explain)) return std::nullopt;
+  if (symptom.manner == Manner::hang || std::ranges::any_of(entries_, may_explain, &Entry::failure) ||
+      std::ranges::any_of(isolated, may_explain))
+    return std::nullopt;
   sighting.trial.judged = true;
   sighting.trial.shortcuts = lab_.shortcuts();
   sighting.trial.effort = effort();

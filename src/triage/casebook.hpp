@@ -28,8 +28,9 @@ class Casebook {
   /// entered as it is. `run` may put a study that has been made already in the place of running one.
   Entry* consider(const Trial& trial, const Observation& observation, int64_t number,
                   const std::function<void(Study&)>& run = {});
-  /// The study that a failure will need when its turn comes, unless a known fault may explain it.
-  std::optional<Study> foresee(const Examined& ahead) const;
+  /// The study that a failure will need when its turn comes, unless a known fault may explain it, or one
+  /// that was `isolated` ahead of its own turn.
+  std::optional<Study> foresee(const Examined& ahead, std::span<const Failure> isolated) const;
   Briefing briefing() const;
 
   /// Drops the failures that a shortcut or another failure, found since, explains.

@@ -35,6 +35,7 @@ def test_findings_do_not_depend_on_the_number_of_workers():
     assert len(one.findings) == 2, str(one)
     assert [x.id for x in one.findings] == [x.id for x in three.findings]
     assert one.coverage == three.coverage
+    assert all(x.script for x in [*one.findings, *three.findings]), str(three)
 
 
 def test_a_slow_first_call_in_each_worker_does_not_cut_the_plan():

@@ -272,6 +272,25 @@ TEST(Triage, AForwardFaultThatEqualLogitsHideIsNoSecondFault) {
   }
 }
 
+TEST(Triage, AFaultThatWasIsolatedAheadOfItsTurnSparesTheStudyOfItsLike) {
+  const auto kernel = [](const Trial& t) {
+    return t.problem().windowed() || is_far(t, Role::k) ? wrong(1) : passing();
+  };
+  FakeRunner runner(kernel);
+  Lab lab(runner, true, {});
+  const Casebook casebook(lab);
+  const auto ahead = [&](const Trial& trial) {
+    return Examined{.trial = trial, .observation = kernel(trial)};
+  };
+  Study first = casebook.foresee(ahead(with_window()), {}).value();
+  first.run(runner);
+  Trial alike = with_window();
+  alike.problem().batch = 3;
+  EXPECT_TRUE(casebook.foresee(ahead(alike), {}));
+  EXPECT_FALSE(casebook.foresee(ahead(alike), std::array{first.failure()}));
+  EXPECT_TRUE(casebook.foresee(ahead(with_far(Role::k)), std::array{first.failure()}));
+}
+
 TEST(Triage, AnExceptionInADtypeThatNeverWorksIsARefusal) {
   const auto only_fp32 = [](const Trial& t) {
     return t.problem().dtype == DType::f32 ? passing() : failing(Code::exception);
