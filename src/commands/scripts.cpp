@@ -30,12 +30,14 @@ sys.path.insert(0, os.path.dirname(sys.argv[0]))
 runpy.run_path(sys.argv[0], run_name="__main__")
 )";
 
-/// A script has no pages to leave unmapped, so it allocates all that its strides span.
+/// A fault beside other work can bring the driver down. And a script has no pages to leave unmapped, so it
+/// allocates all that its strides span.
 bool needs_the_device(const Script& script, int64_t free_memory) {
   constexpr int64_t kShare = 4;
   int64_t bytes = 0;
   for (const TensorView& view : views_of(script.trial).items) bytes += view ? view.span_bytes() : 0;
-  return script.goal.code == Code::race || script.goal.code == Code::hang || bytes > free_memory / kShare;
+  return script.goal.loud || script.goal.code == Code::race || script.goal.code == Code::hang ||
+         bytes > free_memory / kShare;
 }
 
 /// What the script's output and its ending say against it.
@@ -82,8 +84,6 @@ std::optional<std::string> Rehearsal::Interpreter::run(const Script& script, con
     std::unique_lock alone(device, std::defer_lock);
     std::shared_lock together(device, std::defer_lock);
     needs_the_device(script, session.supervisor.free_memory()) ? alone.lock() : together.lock();
-    std::optional<Sharing::Hazard> hazard;
-    if (script.goal.loud) hazard.emplace(session.supervisor.pool().sharing());
     gate = Channel();
     waits_for([] { return false; });
   }

@@ -33,7 +33,8 @@ class Sharing {
   /// All the time for which workers have been stopped.
   double stopped_seconds() const;
 
-  /// Many faults at once can bring a GPU's driver down, so only a few calls that may fault run together.
+  /// A fault beside other contexts' work can stall a GPU's driver or bring it down, so a call that may fault
+  /// runs `Alone`. One that compiles lets the others go on, and this keeps such calls to a few.
   class Hazard {
    public:
     explicit Hazard(Sharing& sharing);

@@ -184,7 +184,6 @@ bool Supervisor::makes_room() {
 Observation Supervisor::run_once(const Trial& trial, bool& lost_solitude) {
   const Stopwatch watch;
   const bool is_large = bytes_of(trial) > kLargeTrialBytes;
-  if (is_large) pool_->settle();
   const bool fresh = !seat().used || !seat().worker;
   std::deque<Trial>& history = seat().history;
   const pid_t id = worker().id;
@@ -197,7 +196,8 @@ Observation Supervisor::run_once(const Trial& trial, bool& lost_solitude) {
   const bool remaps =
       on_gpu() && (maps_much(trial) || (!fresh && !history.empty() && maps_much(history.back())));
   std::optional<Sharing::Alone> alone;
-  if (needs_solitude || is_large || remaps) alone.emplace(sharing, id);
+  if (needs_solitude || is_large || remaps || hazard) alone.emplace(sharing, id);
+  if (is_large || hazard) pool_->settle();
   const double waited = watch.seconds();
   worker().channel.send(Message::run, encode(with_absolute_paths(trial)));
   // The host imports slow modules before it forks the second worker, and a user's module may compile.
@@ -212,9 +212,11 @@ Observation Supervisor::run_once(const Trial& trial, bool& lost_solitude) {
   // too.
   lost_solitude =
       (needs_solitude && !alone && !is_large && (is_helper_ || hold_helpers_)) || (trial.alone && fresh);
+  // Before the others go on, so that the next call that may fault waits for this worker's end.
+  if (observation.fatal && observation.finding) sharing.note_fault(is_provoking(trial));
+  if (observation.fatal) vacate(seat());
   alone.reset();
   hazard.reset();
-  if (observation.fatal && observation.finding && on_gpu()) sharing.note_fault(is_provoking(trial));
   spdlog::debug("{:.1f} ms, {:.1f} waiting, {:.1f} compiling, {} {}, {}: {}: {}", 1e3 * watch.seconds(),
                 1e3 * waited, 1e3 * observation.compile_seconds, fresh ? "new" : "same",
                 is_delayed_ ? "patcher" : (is_helper_ ? "helper" : "worker"), trial.probe,
@@ -227,7 +229,6 @@ Observation Supervisor::run_once(const Trial& trial, bool& lost_solitude) {
     recent_seconds_ =
         std::max(0.9 * recent_seconds_, observation.kernel_seconds - observation.compile_seconds);
   has_raised_ = on_gpu() && observation.shows(Code::exception);
-  if (observation.fatal) vacate(seat());
   // What stood in the way may have been left by the worker's earlier calls.
   if (observation.fatal && observation.outcome == Outcome::undecided && !fresh)
     return run_once(trial, lost_solitude);

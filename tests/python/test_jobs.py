@@ -61,6 +61,32 @@ def test_a_worker_that_cannot_start_lowers_their_number():
     assert report.passed and Path("loads").stat().st_size > 2, str(report)
 
 
+def test_after_the_first_faults_the_other_workers_stand_still_during_each():
+    source = """
+        import threading, time
+        faulting = threading.Event()
+        def beat():
+            while not faulting.wait(0.005):
+                print(file=open("beats", "a"), end=".", flush=True)
+        threading.Thread(target=beat, daemon=True).start()
+        def beats_after(seconds):
+            time.sleep(seconds)
+            return os.path.getsize("beats")
+        def f(q, k, v):
+            if any(x.data_ptr() % 16 for x in (q, k, v)):
+                faulting.set()
+                before = beats_after(0.1)
+                print(beats_after(0.05) - before, file=open("beside", "a"), flush=True)
+                os.abort()
+            return plain(q, k, v)
+    """
+    jobs, flags = 3, FEW | dict(probe="layout")
+    report = attn_check.audit(kernel(source), cases=8, jobs=jobs, requires="same-heads", **flags)
+    beside = list(map(int, Path("beside").read_text().split()))
+    assert len(report.findings) == 1 and len(beside) > 3 * jobs, str(report)
+    assert Path("beats").stat().st_size > 0 and not any(beside[jobs:]), beside
+
+
 @pytest.mark.parametrize("jobs", [1, 3])
 def test_ctrl_c_during_a_compile_reports_what_was_found(build_folder, jobs):
     Path("slow_to_build.py").write_text("import time\nopen('building', 'w')\ntime.sleep(300)")
