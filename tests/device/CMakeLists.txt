@@ -1,1 +1,1 @@
-attn_test(device SOURCES measures_test.cpp runtime_test.cpp USES attn_attention attn_device)
+attn_test(device SOURCES driver_test.cpp measures_test.cpp runtime_test.cpp USES attn_attention attn_device)

@@ -2,6 +2,7 @@
 
 import attn_check
 import pytest
+from attn_check._torch_framework import enter
 from own_kernel import SMALL, kernel
 
 ON_THE_CPU = "no usable GPU was found, so the kernel ran on the CPU"
@@ -21,6 +22,7 @@ def stand_in_driver(build_folder, monkeypatch):
 @pytest.mark.parametrize("name", ["function", "torch:math"])
 def test_without_a_gpu_the_report_says_where_the_kernel_ran(name, monkeypatch):
     monkeypatch.setenv("FAKE_NO_GPU", "1")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     report = check(name)
     assert report.passed and ON_THE_CPU in report.assumed, str(report)
 
@@ -37,3 +39,8 @@ def test_a_kernel_that_is_meant_for_the_cpu_needs_no_driver(name, flags, monkeyp
     monkeypatch.setenv("FAKE_BROKEN_DRIVER", "1")
     report = check(name, **flags)
     assert report.passed and ON_THE_CPU not in report.assumed, str(report)
+
+
+def test_a_card_that_pytorch_cannot_use_is_named_in_one_line():
+    with pytest.raises(attn_check.Inconclusive, match=r"\APyTorch cannot use cuda:99: .+\Z"):
+        enter("cuda:99")

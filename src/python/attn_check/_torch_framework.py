@@ -35,9 +35,13 @@ def require(device: str) -> None:
 
 
 def enter(device: str) -> None:
-    if device != "cpu":
+    if device == "cpu":
+        return
+    try:
         torch.cuda.set_device(device)
         torch.cuda.current_stream()  # Initialises PyTorch's CUDA state.
+    except RuntimeError as error:
+        raise Inconclusive(f"PyTorch cannot use {device}: {str(error).splitlines()[0]}") from error
 
 
 class Hosting(Framework):
