@@ -9,6 +9,7 @@ import torch
 
 from . import _abi
 from ._axes import step_to
+from ._dynamo import kept_compiling
 from ._errors import evaluate
 from ._framework import Array, Arrays, Framework, Pullback, Strided, View
 from ._library import Inconclusive, InputError, adapter
@@ -111,10 +112,6 @@ class Hosting(Framework):
         torch.default_generator.manual_seed(seed_of(call))
         if self.device != "cpu" and not torch.cuda.is_current_stream_capturing():
             torch.cuda.default_generators[self._device.index].manual_seed(seed_of(call))
-        # Past its limit of eight shapes, torch.compile quietly runs the uncompiled function instead.
-        if config := sys.modules.get("torch._dynamo.config"):
-            for name in ("recompile_limit", "accumulated_recompile_limit"):
-                setattr(config, name, 2**30)
 
         def pull_back(out: Array, dout: Array) -> Arrays:
             if not out.requires_grad:
@@ -123,7 +120,7 @@ class Hosting(Framework):
             gradients = torch.autograd.grad(out, leaves, dout, allow_unused=True)
             return {name: x for name, x in zip(learned, gradients, strict=True) if x is not None}
 
-        with _GRAD_MODES[call.grad_mode]():
+        with _GRAD_MODES[call.grad_mode](), kept_compiling():
             return function(arguments), pull_back if learned else None
 
     @contextlib.contextmanager
