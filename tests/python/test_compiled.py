@@ -21,6 +21,11 @@ SOURCE = """
         limits(q, k)
         return (q @ k.mT / 4).softmax(3) @ v
 
+    def looping(q, k, v):
+        for _ in range(q.shape[2] == 1):
+            torch._dynamo.graph_break()
+        return (q @ k.mT / 4).softmax(3) @ v
+
     def compiler(graph, examples):
         def run(*inputs):
             print(file=open("compiled", "a"), end=".", flush=True)
@@ -39,8 +44,8 @@ SOURCE = """
 """
 
 
-def audit(function, factor):
-    flags = dict(dtype="fp32", head_dim=16, no_backward=True, probe="reference", device="cpu", jobs=1)
+def audit(function, factor, **flags):
+    flags |= dict(dtype="fp32", head_dim=16, no_backward=True, probe="reference", device="cpu", jobs=1)
     source = SOURCE.format(function=function, factor=factor)
     return attn_check.audit(kernel(source), cases=14, fail_fast=True, **flags)
 
@@ -52,5 +57,6 @@ def test_no_refusal_and_no_number_of_shapes_ends_the_compiling(function):
     assert Path("compiled").read_text() == Path("calls").read_text()
 
 
-def test_a_fault_of_the_compiled_code_is_found_after_a_refusal():
-    assert errors(audit("inline", 2)) == {"mismatch"}
+@pytest.mark.parametrize(("function", "requires"), [("inline", None), ("looping", "same-heads")])
+def test_a_fault_of_the_compiled_code_is_found_after_a_call_that_was_not_compiled(function, requires):
+    assert errors(audit(function, 2, requires=requires)) == {"mismatch"}
