@@ -122,6 +122,7 @@ void Rehearsal::run(const std::vector<Script*>& scripts) {
   for (size_t i = 0; i < scripts.size(); ++i)
     works.emplace_back([&, i](Runner& /*unused*/) { try_script(*scripts[i], interpreters_[i]); });
   try {
+    session_.supervisor.pool().settle();
     crew_.run_all(works, [&](size_t done) {
       session_.progress(1, fmt::format("trying script {} of {}", done + 1, scripts.size()));
     });

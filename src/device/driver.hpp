@@ -5,8 +5,7 @@
 
 namespace attn {
 
-/// Whether the folder has a card's node that we may open, and `visible`, as CUDA_VISIBLE_DEVICES, asks for
-/// one.
+/// Whether the folder has a card's node that we may open. `visible` is CUDA_VISIBLE_DEVICES, or null.
 bool has_visible_card(const std::filesystem::path& devices, const char* visible);
 /// Throws Inconclusive if a driver is installed and fails to start, or if it has lost a card that is there.
 void require_sound_driver();
