@@ -32,6 +32,14 @@ bool strikes_elsewhere(const Observation& first, const Observation& second) {
   return place_of(first.finding.value()) != place_of(second.finding.value());
 }
 
+Trial with_other_earlier_seeds(Trial trial) {
+  const Recipe& last = trial.subject.recipe;
+  for (Trial& call : trial.earlier) {
+    if (call.subject.recipe != last && call.subject.recipe.seed == last.seed) ++call.subject.recipe.seed;
+  }
+  return trial;
+}
+
 /// Looks for one earlier call, or failing that a run of them, after which the trial fails in a fresh worker.
 bool needs_history(Lab& lab, Failure& failure, std::vector<Trial> history) {
   constexpr size_t kSuspects = 6;
@@ -41,12 +49,6 @@ bool needs_history(Lab& lab, Failure& failure, std::vector<Trial> history) {
   const int64_t most_bytes = std::max(bytes_of(failure.trial), int64_t{1} << 30);
   std::erase_if(history, [&](const Trial& call) { return bytes_of(call) > most_bytes; });
   const Trial& failing = failure.trial;
-  for (Trial& call : history) {
-    // Otherwise the two would be one call once both have normal values.
-    if (call.subject.recipe != failing.subject.recipe &&
-        call.subject.recipe.seed == failing.subject.recipe.seed)
-      ++call.subject.recipe.seed;
-  }
   const auto has_shape_of = [&](const Trial& call, Role role) {
     return call.problem().shape_of(role) == failing.problem().shape_of(role);
   };
@@ -71,7 +73,11 @@ bool needs_history(Lab& lab, Failure& failure, std::vector<Trial> history) {
   return std::ranges::any_of(candidates, [&](const std::vector<Trial>& earlier) {
     Trial trial = failure.trial;
     trial.earlier = earlier;
-    return lab.attempt(failure, trial, Likeness::loose) == Attempt::holds;
+    // Other seeds come first, or the calls would be one once all have normal values. But a cache may be keyed
+    // on values that they share.
+    const Trial reseeded = with_other_earlier_seeds(trial);
+    return lab.attempt(failure, reseeded, Likeness::loose) == Attempt::holds ||
+           (reseeded != trial && lab.attempt(failure, trial, Likeness::loose) == Attempt::holds);
   });
 }
 

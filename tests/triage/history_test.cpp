@@ -92,6 +92,19 @@ TEST(History, AReplayedResultNeedsNoSpecialValues) {
   EXPECT_EQ(finding.reach, Reach::ordinary) << finding.message;
 }
 
+TEST(History, ACacheThatIsKeyedOnSharedValuesIsNoChance) {
+  FakeRunner runner([&](const Trial& t) {
+    const auto shares_only_q = [&](const Trial& call) {
+      return call.subject.recipe.seed == t.subject.recipe.seed && call.subject.recipe != t.subject.recipe;
+    };
+    return std::ranges::any_of(t.earlier.empty() ? runner.history() : t.earlier, shares_only_q) ? wrong(1)
+                                                                                                : passing();
+  });
+  const auto findings = findings_of(runner, {usual(), with_values(Family::uniform, 0)});
+  ASSERT_EQ(findings.size(), 1);
+  EXPECT_EQ(findings[0].code, Code::history_dependent);
+}
+
 TEST(History, KeptStridesAreOneFaultWhetherTheyLandOnNumbersOrOnNothing) {
   const auto after = [](Role role, const Placement& placement) {
     Trial trial = usual();
