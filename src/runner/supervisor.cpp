@@ -43,6 +43,14 @@ bool is_provoking(const Trial& trial) {
          std::max(p.batch, p.heads) >= kPastGrid;
 }
 
+/// Such a call's fault is the kind that stalls a driver, so not even the first runs beside other work.
+bool is_misaligned(const Trial& trial) {
+  return std::ranges::any_of(kRoles, [&](Role role) {
+    const Placement& at = trial.placements[role];
+    return (at.offset | at.pad) * size_of(trial.problem().dtype_of(role)) % 16 != 0;
+  });
+}
+
 /// The allocators of frameworks, drivers and the system say so only in words.
 bool says_out_of_memory(const std::string& reason) {
   return std::ranges::any_of(std::array{"memory", "Memory", "ALLOC_FAILED", "bad_alloc"},
@@ -190,7 +198,7 @@ Observation Supervisor::run_once(const Trial& trial, bool& lost_solitude) {
   const double started = watch.seconds();
   Sharing& sharing = pool_->sharing();
   std::optional<Sharing::Hazard> hazard;
-  if (sharing.may_fault(is_provoking(trial))) hazard.emplace(sharing);
+  if (is_misaligned(trial) || sharing.may_fault(is_provoking(trial))) hazard.emplace(sharing);
   const bool needs_solitude = trial.alone || trial.reruns.count > 0;
   // The next trial unmaps what this one maps.
   const bool remaps =

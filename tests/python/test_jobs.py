@@ -61,8 +61,9 @@ def test_a_worker_that_cannot_start_lowers_their_number():
     assert report.passed and Path("loads").stat().st_size > 2, str(report)
 
 
-def test_after_the_first_faults_the_other_workers_stand_still_during_each():
-    source = """
+@pytest.mark.parametrize(("fatal", "unforeseen"), [("x.data_ptr() % 16", 0), ("x.stride(3) > 1", 3)])
+def test_the_other_workers_stand_still_during_a_fault_that_can_be_foreseen(fatal, unforeseen):
+    source = f"""
         import threading, time
         faulting = threading.Event()
         def beat():
@@ -73,7 +74,7 @@ def test_after_the_first_faults_the_other_workers_stand_still_during_each():
             time.sleep(seconds)
             return os.path.getsize("beats")
         def f(q, k, v):
-            if any(x.data_ptr() % 16 for x in (q, k, v)):
+            if any({fatal} for x in (q, k, v)):
                 faulting.set()
                 before = beats_after(0.1)
                 print(beats_after(0.05) - before, file=open("beside", "a"), flush=True)
@@ -84,7 +85,7 @@ def test_after_the_first_faults_the_other_workers_stand_still_during_each():
     report = attn_check.audit(kernel(source), cases=8, jobs=jobs, requires="same-heads", **flags)
     beside = list(map(int, Path("beside").read_text().split()))
     assert len(report.findings) == 1 and len(beside) > 3 * jobs, str(report)
-    assert Path("beats").stat().st_size > 0 and not any(beside[jobs:]), beside
+    assert Path("beats").stat().st_size > 0 and not any(beside[unforeseen:]), beside
 
 
 @pytest.mark.parametrize("jobs", [1, 3])
