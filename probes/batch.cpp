@@ -21,7 +21,9 @@ std::vector<Trial> derive(const Trial& base, const Scope& scope, Random& random)
   thin.q_len = std::min(thin.q_len, length_from(17, scope.abilities));
   thin.kv_len = length_from(2049, scope.abilities);
   thin.causal = thin.causal && (scope.abilities.built_in & ATTN_CAUSAL) != 0;
-  return std::move(variations).in_order();
+  std::vector<Trial> trials = std::move(variations).in_order();
+  add_in_fp32(trials, trials.back(), scope.abilities);
+  return trials;
 }
 
 Observation examine_alone(Runner& runner, const Trial& trial) {

@@ -10,11 +10,16 @@ bool is_built_in_causal(const Problem& problem, const Abilities& abilities) {
   return problem.causal && (abilities.built_in & ATTN_CAUSAL) != 0;
 }
 
-void add_biases(Variations& variations, const Problem& problem, const Abilities& abilities, Random& random) {
+std::vector<DType> bias_dtypes(const Problem& problem, const Abilities& abilities) {
   std::vector<DType> dtypes;
+  if (problem.ragged() || !kBias.goes_with(problem)) return dtypes;
   if (abilities.has(ATTN_BIAS)) dtypes = {DType::f32, problem.dtype_of(Role::out)};
   if (abilities.has(ATTN_BOOL_MASK)) dtypes.push_back(DType::boolean);
-  for (const DType dtype : problem.ragged() || !kBias.goes_with(problem) ? std::vector<DType>{} : dtypes) {
+  return dtypes;
+}
+
+void add_biases(Variations& variations, const Problem& problem, const Abilities& abilities, Random& random) {
+  for (const DType dtype : bias_dtypes(problem, abilities)) {
     for (const MaskPattern pattern :
          {MaskPattern::some_rows, MaskPattern::first_keys,
           random.pick({MaskPattern::causal, MaskPattern::last_keys, MaskPattern::random})}) {
@@ -26,6 +31,20 @@ void add_biases(Variations& variations, const Problem& problem, const Abilities&
           pattern != MaskPattern::some_rows && dtype != DType::boolean && random.percent(30);
       trial.placements[Role::bias].broadcast = random.pick({0U, 1U << kHead, 1U << kBatch | 1U << kHead});
     }
+  }
+}
+
+/// Models cut a mask out of a larger one, and look a relative bias up with its heads innermost.
+void add_bias_layouts(std::vector<Trial>& trials, Trial trial, const Abilities& abilities) {
+  Problem& problem = trial.problem();
+  problem.causal = is_built_in_causal(problem, abilities);
+  for (const DType dtype : bias_dtypes(problem, abilities)) {
+    if (dtype != DType::boolean && dtype != problem.dtype_of(Role::out)) continue;
+    problem.bias = dtype;
+    trial.subject.recipe.mask = dtype == DType::boolean ? MaskPattern::random : MaskPattern::none;
+    trials.emplace_back(trial).placements[Role::bias] = {.pad = 64, .spare_rows = 5};
+    if (dtype != DType::boolean)
+      trials.emplace_back(trial).placements[Role::bias] = {.order = AxisOrder{kBatch, kRow, kColumn, kHead}};
   }
 }
 
@@ -54,7 +73,10 @@ std::vector<Trial> derive(const Trial& base, const Scope& scope, Random& random)
     if (abilities.has(ATTN_BOTTOM_RIGHT)) tall.align = Align::bottom_right;
   }
   add_biases(variations, problem, abilities, random);
-  return std::move(variations).shuffled(random, abilities.has(ATTN_SCALE) && scope.turn % 2 == 0 ? 1 : 0);
+  std::vector<Trial> trials =
+      std::move(variations).shuffled(random, abilities.has(ATTN_SCALE) && scope.turn % 2 == 0 ? 1 : 0);
+  if (scope.turn == 0) add_bias_layouts(trials, generated_like(base), abilities);
+  return trials;
 }
 
 }  // namespace

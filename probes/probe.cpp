@@ -44,6 +44,13 @@ void narrow_heads(Problem& problem, const Scope& scope) {
   if (problem.latent == 0) problem.head_dim = problem.v_dim = scope.least_head_dim;
 }
 
+void add_in_fp32(std::vector<Trial>& trials, Trial trial, const Abilities& abilities) {
+  Problem& p = trial.problem();
+  if (!abilities.takes(DType::f32) || size_of(p.dtype) != 2 || p.bias || !p.kv_dtype.empty()) return;
+  p.dtype = DType::f32;
+  trials.push_back(std::move(trial));
+}
+
 int64_t length_from(int64_t least, const Abilities& abilities) {
   return round_up(least, std::max<int64_t>(abilities.length_multiple, 1));
 }

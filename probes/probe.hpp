@@ -74,6 +74,9 @@ Trial generated_like(const Trial& trial);
 Trial cut_down(Trial trial, int64_t rows, const Abilities& abilities);
 /// Gives it the least head size that the kernel takes. A latent cache keeps its sizes.
 void narrow_heads(Problem& problem, const Scope& scope);
+/// Repeats the trial in fp32, if the kernel takes that: rounding to 16 bits hides most changes in a sum's
+/// order.
+void add_in_fp32(std::vector<Trial>& trials, Trial trial, const Abilities& abilities);
 /// The nearest length at or above `least` that the kernel takes.
 int64_t length_from(int64_t least, const Abilities& abilities);
 

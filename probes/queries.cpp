@@ -46,7 +46,9 @@ std::vector<Trial> derive(const Trial& base, const Scope& scope, Random& random)
     p.causal = true;
   }
   pack(p, packing_of(p), abilities, random);
-  return {prefill, with_queries(prefill, std::min(kPart, p.q_len - 1)), with_queries(prefill, 1)};
+  std::vector trials{prefill, with_queries(prefill, std::min(kPart, p.q_len - 1)), with_queries(prefill, 1)};
+  add_in_fp32(trials, prefill, abilities);
+  return trials;
 }
 
 Observation examine_row(Runner& runner, const Trial& trial) {

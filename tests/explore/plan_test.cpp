@@ -49,6 +49,23 @@ TEST(Plan, OnlyItsValuesDependOnTheSeed) {
   }
 }
 
+TEST(Plan, LaysABiasOutAsModelsDoAndComparesBitsInTheWidestDtype) {
+  FakeRunner runner([](const Trial&) { return passing(); });
+  runner.abilities().features |= ATTN_BIAS | ATTN_BOOL_MASK;
+  Report report;
+  std::set<std::string> asked;
+  for (const Trial& trial : trials_of(space_of(runner, report))) {
+    const Problem& p = trial.problem();
+    if ((trial.first_entry || trial.first_row) && p.dtype == DType::f32) asked.insert(trial.probe);
+    if (!p.bias) continue;
+    const Dims stride = site_of(trial, Role::bias).stride;
+    if (stride[kColumn] > 1) asked.insert("permuted");
+    if (stride[kColumn] == 1 && stride[kRow] > p.kv_len)
+      asked.insert(p.bias == DType::boolean ? "sliced mask" : "sliced bias");
+  }
+  EXPECT_EQ(asked, (std::set<std::string>{"batch", "queries", "permuted", "sliced mask", "sliced bias"}));
+}
+
 TEST(Plan, EarlierCallsKeepToThePinnedDtypes) {
   const auto earlier_dtypes = [](std::vector<DType> pinned) {
     FakeRunner runner([](const Trial&) { return passing(); });
