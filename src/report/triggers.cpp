@@ -37,14 +37,14 @@ constexpr std::pair<Dimension, Trait> kRefined[] = {
     {Dimension::window, Trait::wide_window},     {Dimension::window, trait_of(kWindow)},
 };
 
+/// Of the option that the trait stands for.
+std::optional<Role> tensor_of(Trait trait) {
+  const Option* option = option_of(trait);
+  return option != nullptr ? option->tensor : std::nullopt;
+}
+
 /// Whether one is the option for the gradient of the other's tensor.
 bool differentiates(Trait gradient, Trait input) {
-  const auto tensor_of = [](Trait trait) -> std::optional<Role> {
-    for (const Option* option : kOptions) {
-      if (option->tensor && trait_of(*option) == trait) return option->tensor;
-    }
-    return std::nullopt;
-  };
   const std::optional<Role> result = tensor_of(gradient);
   return result && is_parameter_gradient(*result) && rule_of(*result).gradient_of == tensor_of(input);
 }
@@ -64,8 +64,10 @@ bool goes_without_saying(Trait trait, const Trigger& trigger) {
 std::vector<std::string> conditions_of(const Trial& trial, const Trigger& trigger, bool for_headline) {
   std::vector<std::string> conditions;
   for (const Need& need : trigger.needs) {
-    const bool is_said =
-        need.trait == Trait::backward || (trigger.blamed && trigger.blamed->trait == need.trait);
+    const bool is_blamed =
+        trigger.blamed && (trigger.blamed->trait == need.trait ||
+                           std::ranges::count(trigger.blamed->tensors, tensor_of(need.trait)) > 0);
+    const bool is_said = need.trait == Trait::backward || is_blamed;
     if (!goes_without_saying(need.trait, trigger) && !(for_headline && is_said))
       conditions.push_back(describe(need, trial, trigger, !for_headline));
   }

@@ -144,10 +144,14 @@ constexpr Rule kRules[] = {
       return found.failure.blamed() == Trait::poisoned_slots && found.failure.trial.problem().slot_lists &&
              known.failure.trial.problem().slot_lists && strikes(known, found);
     },
-    // An offset that wraps lands on other elements or between them, and only we leave the gaps unmapped.
+    // An offset that wraps, or that misreads a stride, lands on other elements or on memory that is not
+    // mapped.
     [](const Side& found, const Side& known) {
-      return found.failure.blamed() == Trait::far_offset && known.failure.blamed() == Trait::far_offset &&
-             found.symptom.pass == known.symptom.pass && !known.finding.loud && shares_culprits(found, known);
+      const std::optional<Trait> blamed = found.failure.blamed();
+      const bool strays =
+          blamed == Trait::far_offset || (blamed && found.finding.code == Code::layout_dependent);
+      return strays && known.failure.blamed() == blamed && found.symptom.pass == known.symptom.pass &&
+             !known.finding.loud && shares_culprits(found, known);
     },
     // So do the strides that are kept from an earlier call.
     [](const Side& found, const Side& known) {

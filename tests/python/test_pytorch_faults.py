@@ -10,7 +10,7 @@ import pytest
 import torch
 
 # The code, and a pattern for the headline.
-MISALIGNED = ("misaligned", "takes q, k and v .* and then faults")
+MISALIGNED = ("misaligned", "takes q, k(,| and) v .* and then faults")
 MISALIGNED_DOUT = ("misaligned", "takes dout .* faults in the backward pass")
 NEGATIVE_SCALE = ("non-finite-output", "out .* a negative scale")
 FAULTS = {

@@ -110,6 +110,40 @@ TEST(Triage, ACrashAndASilentWrongResultAreTwo) {
   EXPECT_NE(findings[0].id(), findings[1].id());
 }
 
+TEST(Triage, AMisreadStrideIsOneFaultWhetherItLandsOnNumbersOrFaults) {
+  for (const Placement& layout : {Placement{.broadcast = 1U << kHead}, Placement{.pad = 64}}) {
+    const auto kernel = [](const Trial& t) {
+      if (t.placements[Role::k] == Placement{} && t.placements[Role::q] == Placement{}) return passing();
+      return t.problem().windowed() ? failing(Code::crash) : (t.problem().causal ? wrong(1) : passing());
+    };
+    const auto loud = [&](Role role) {
+      return usual([&](Trial& t) { t.placements[role] = layout, t.problem().window_left = 7; });
+    };
+    const Trial silent = usual([&](Trial& t) { t.placements[Role::k] = layout; });
+    for (const auto& trials : {std::vector{silent, loud(Role::k)}, {loud(Role::k), silent}}) {
+      const auto findings = findings_of(kernel, trials);
+      ASSERT_EQ(findings.size(), 1);
+      EXPECT_FALSE(findings[0].loud);
+      EXPECT_NE(note(findings[0], "also"), "");
+    }
+    EXPECT_EQ(findings_of(kernel, {silent, loud(Role::q)}).size(), 2);
+  }
+}
+
+TEST(Triage, AHeadlineThatNamesTheBiasDoesNotSayThatAllItsTensorsNeedOne) {
+  FakeRunner runner([](const Trial& t) {
+    const bool of_bias = t.problem().bias && t.placements[Role::bias].offset % 8 != 0;
+    return of_bias || t.placements[Role::q].offset % 8 != 0 ? failing(Code::crash) : passing();
+  });
+  runner.abilities().features |= ATTN_BIAS;
+  const auto findings = findings_of(
+      runner, {usual([](Trial& t) { t.placements[Role::q].offset = 1; }),
+               usual([](Trial& t) { t.problem().bias = DType::f16, t.placements[Role::bias].offset = 1; })});
+  ASSERT_EQ(findings.size(), 1);
+  EXPECT_TRUE(findings[0].message.starts_with("the kernel takes q and bias with")) << findings[0].message;
+  EXPECT_TRUE(findings[0].message.ends_with("and then faults")) << findings[0].message;
+}
+
 TEST(Triage, AForwardAndABackwardFaultAreTwo) {
   const auto kernel = [](const Trial& t) {
     if (is_far(t, Role::k)) return failing(Code::crash);
