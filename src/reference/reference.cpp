@@ -124,11 +124,14 @@ ErrorModel ErrorModel::standard(const Problem& problem) {
   const double roundoff = format.sums.roundoff;
   const auto length = static_cast<double>(std::max({problem.q_len, problem.kv_len, int64_t{1}}));
   const double steps = std::ceil(length / format.sums.width);
+  // Each step of a dot product may round at the size of the whole, so a wide head's error is larger.
+  const auto columns = static_cast<double>(std::max(problem.head_dim, problem.v_dim));
+  const double widening = std::sqrt(std::max(columns / format.sums.width / Sums::kSteps, 1.0));
   ErrorModel model{.output = unit_roundoff(output),
                    .output_underflow = underflow_step(output),
                    .probability = unit_roundoff(problem.dtype),
                    .probability_underflow = format.weight_underflow,
-                   .product = format.sums.growth * roundoff,
+                   .product = format.sums.growth * widening * roundoff,
                    .random_sum = roundoff * std::sqrt(steps) / 2,
                    .one_sided_sum = std::min(roundoff * length, 1.0) / 2};
   reference::allow_for_formats(problem, model);

@@ -357,12 +357,17 @@ def heads_of(case: Case, t: Tensors) -> Iterator[tuple[int, int, slice]]:
         )
 
 
+def dot_error(x: Tensor) -> float:
+    """Of an fp32 product over its columns, relative to that of the absolute values."""
+    return 2**-21 * math.sqrt(max(x.shape[-1] / 128, 1))
+
+
 def logits(call: Call, t: Tensors, q: Tensor, k: Tensor, at: tuple[int, slice, slice]) -> tuple[Tensor, ...]:
     """Of some rows of one sequence: the logits, their relative error in P, and their slope."""
     i, heads, rows = at
     s = q[:, rows] @ k.T * call.scale
     error = q[:, rows].abs() @ k.T.abs() * abs(call.scale)
-    error *= call.score_error + (2**-12 if "q_descale" in t else 2**-21)
+    error *= call.score_error + (2**-12 if "q_descale" in t else dot_error(k))
     index = torch.arange(max(t["q"].shape[1], q.shape[1], len(k)), device=s.device)
     pair = (
         index[0] + i,
@@ -427,7 +432,7 @@ def reference(case: Case, t: Tensors, i: int, g: int, heads: slice, keep: Tensor
             own = own if name == call.sink else own + e * gap.abs()
             parts.setdefault("d" + name, []).append(torch.stack([term, own]))
         ds = p * gap * slope * call.scale
-        error = (e * gap.abs() + p * (dout.abs() @ v.T.abs()) * 2**-21) * abs(call.scale) * slope.abs().clamp(
+        error = (e * gap.abs() + p * (dout.abs() @ v.T.abs()) * dot_error(v)) * abs(call.scale) * slope.abs().clamp(
             min=1
         ) + ds.abs().clamp(max=tiny)
         dq = product(ds, error, k)

@@ -70,3 +70,17 @@ def test_keys_that_repeat_far_apart_are_not_blamed_on_the_sums(check, period):
     inputs = draw("cpu", torch.bfloat16, period, heads=1, kv_heads=1)
     inputs = {name: inputs[name].repeat(1, 1, 4096 // period, 1) for name in "qkv"}
     assert check("cpu", inputs | {"out": rounded_attention(**inputs)}) == ("pass", {"suspect"})
+
+
+@pytest.mark.parametrize("size", [128, 256, 576, 1024])
+def test_a_wide_head_may_be_summed_one_product_at_a_time(check, size):
+    """Behind one large column, each addition rounds at the size of the whole score."""
+    inputs = draw("cpu", torch.float32, 256, size, heads=4, kv_heads=4)
+    q, k, v = (inputs[name] for name in "qkv")
+    q[..., 0], k[..., 0] = 512, -130
+    scores = torch.zeros(*q.shape[:3], k.shape[2])
+    for column in range(size):
+        scores.addcmul_(q[..., column, None], k[..., None, :, column])
+    hidden = torch.ones(scores.shape[2:], dtype=torch.bool).triu(1)
+    out = (0.3 * scores).masked_fill(hidden, -torch.inf).softmax(3) @ v
+    assert check("cpu", dict(q=q, k=k, v=v, out=out, scale=0.3)) == ("pass", set())
