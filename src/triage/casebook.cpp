@@ -157,7 +157,13 @@ Casebook::Entry* Casebook::consider(const Trial& trial, const Observation& obser
       return nullptr;
     }
   } catch (const Inconclusive&) {
-    add({.failure = {.trial = trial, .observation = observation, .settled = true},
+    // It is not known to fail without its extreme values, so it is no error yet.
+    std::vector<Trait> needs;
+    for (const TraitRule& rule : trait_rules()) {
+      if (is_extreme_value(rule.trait) && has_trait(trial, rule.trait, lab_.plain()))
+        needs.push_back(rule.trait);
+    }
+    add({.failure = {.trial = trial, .observation = observation, .needs = needs, .settled = true},
          .number = number,
          .is_studied = false});
     throw;

@@ -244,6 +244,16 @@ TEST(Triage, AFailureWhoseStudyIsInterruptedHidesNoOther) {
   EXPECT_EQ(casebook.entries().size(), 2U);
 }
 
+TEST(Triage, AFailureWithExtremeValuesIsNoErrorUntilItIsStudied) {
+  for (const float level : {-100.F, -1e5F}) {
+    FakeRunner runner([](const Trial&) -> Observation { throw Inconclusive("out of memory"); });
+    Lab lab(runner, true);
+    Casebook casebook(lab);
+    EXPECT_THROW(casebook.consider(with_values(Family::shifted_logits, level), wrong(1), 0), Inconclusive);
+    EXPECT_EQ(conclude(casebook.entries().front().failure, lab.plain()).is_error(), level == -100.F);
+  }
+}
+
 TEST(Triage, OneWrongElementIsOneFaultInAnySize) {
   const auto behaviour = [](const Trial& t) {
     const double share = 1 / static_cast<double>(count_of(t.problem().shape_of(Role::out)));
