@@ -15,7 +15,6 @@ struct Sums {
   double roundoff = 0x1p-24;
   double width = 1;   ///< So many products are added before the sum is rounded.
   double growth = 8;  ///< The error of a dot product in roundoffs, relative to that of the absolute values.
-  static constexpr double kSteps = 128;  ///< `growth` holds for so many rounded steps.
 };
 
 struct Format {

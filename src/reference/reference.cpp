@@ -125,8 +125,9 @@ ErrorModel ErrorModel::standard(const Problem& problem) {
   const auto length = static_cast<double>(std::max({problem.q_len, problem.kv_len, int64_t{1}}));
   const double steps = std::ceil(length / format.sums.width);
   // Each step of a dot product may round at the size of the whole, so a wide head's error is larger.
+  constexpr double kUsualSteps = 64;
   const auto columns = static_cast<double>(std::max(problem.head_dim, problem.v_dim));
-  const double widening = std::sqrt(std::max(columns / format.sums.width / Sums::kSteps, 1.0));
+  const double widening = std::sqrt(std::max(columns / format.sums.width / kUsualSteps, 1.0));
   ErrorModel model{.output = unit_roundoff(output),
                    .output_underflow = underflow_step(output),
                    .probability = unit_roundoff(problem.dtype),

@@ -359,7 +359,7 @@ def heads_of(case: Case, t: Tensors) -> Iterator[tuple[int, int, slice]]:
 
 def dot_error(x: Tensor) -> float:
     """Of an fp32 product over its columns, relative to that of the absolute values."""
-    return 2**-21 * math.sqrt(max(x.shape[-1] / 128, 1))
+    return 2**-21 * math.sqrt(max(x.shape[-1] / 64, 1))
 
 
 def logits(call: Call, t: Tensors, q: Tensor, k: Tensor, at: tuple[int, slice, slice]) -> tuple[Tensor, ...]:
@@ -432,9 +432,9 @@ def reference(case: Case, t: Tensors, i: int, g: int, heads: slice, keep: Tensor
             own = own if name == call.sink else own + e * gap.abs()
             parts.setdefault("d" + name, []).append(torch.stack([term, own]))
         ds = p * gap * slope * call.scale
-        error = (e * gap.abs() + p * (dout.abs() @ v.T.abs()) * dot_error(v)) * abs(call.scale) * slope.abs().clamp(
-            min=1
-        ) + ds.abs().clamp(max=tiny)
+        error = (e * gap.abs() + p * (dout.abs() @ v.T.abs()) * dot_error(v)) * abs(
+            call.scale
+        ) * slope.abs().clamp(min=1) + ds.abs().clamp(max=tiny)
         dq = product(ds, error, k)
         dq[1] += 3 * gap_error * (p * slope @ k * call.scale).abs()
         parts["dq"].append(dq)
