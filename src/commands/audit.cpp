@@ -33,6 +33,12 @@ bool corrects_the_command(const Observation& observation) {
          cause == Cause::lse_base;
 }
 
+/// The survey's calls are foreseen before the kernel's alignment is known.
+std::string key_of(Trial trial) {
+  if (!trial.problem().alignment_matters()) trial.problem().align = Align::top_left;
+  return to_json_text(trial);
+}
+
 class Audit {
  public:
   Audit(Session& session, const AuditOptions& options)
@@ -73,7 +79,7 @@ class Audit {
   bool stops_at_error() const { return options_.fail_fast && investigator_.has_failed(); }
 
   Observation run_in_every_shard(Trial trial) {
-    const auto expected = expected_.extract(to_json_text(trial));
+    const auto expected = expected_.extract(key_of(trial));
     const bool is_done = expected && crew_.collect(expected.mapped().ticket);
     const Observation observation =
         investigator_.examine(trial, is_done ? expected.mapped().trials->data() : nullptr);
@@ -82,7 +88,7 @@ class Audit {
   }
 
   void expect(const Trial& trial, const Problem& plain) {
-    Ahead& ahead = expected_[to_json_text(trial)];
+    Ahead& ahead = expected_[key_of(trial)];
     if (ahead.ticket) return;
     ahead.ticket =
         crew_.submit([trial, plain, trials = ahead.trials, &investigator = investigator_](Runner& runner) {
@@ -257,7 +263,7 @@ class Audit {
   double budget_;
   Investigator investigator_;
   Crew& crew_;
-  std::map<std::string, Ahead> expected_;  ///< The survey's calls, by their JSON.
+  std::map<std::string, Ahead> expected_;  ///< The survey's calls, by `key_of`.
   Space space_;
   std::shared_ptr<const Cases> cases_;
   std::string correction_;

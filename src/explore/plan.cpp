@@ -182,6 +182,14 @@ bool suits(const Probe& probe, const Problem& problem, const Space& space) {
   return (probe.wants & ~possible) == 0 && (probe.avoids & present & ~unavoidable) == 0;
 }
 
+/// As a compiler sees it.
+bool is_same_call(const Trial& a, const Trial& b) {
+  return a.problem() == b.problem() && a.grad_mode == b.grad_mode && a.frozen == b.frozen &&
+         std::ranges::all_of(kStrided, [&](Role role) {
+           return !a.problem().uses(role) || site_of(a, role).stride == site_of(b, role).stride;
+         });
+}
+
 /// Every trial of the first base that has any, and the most telling ones of each later base.
 std::vector<PlannedCase> cases_of(const Probe& probe, const std::vector<Problem>& bases, const Space& space,
                                   const ProbeChoice& choice, uint64_t seed) {
@@ -199,7 +207,9 @@ std::vector<PlannedCase> cases_of(const Probe& probe, const std::vector<Problem>
     const size_t essential = probe.essential > 0 ? probe.essential : probe.trials;
     const size_t most = turn > 1 ? probe.trials : (turn == 1 || space.compiles ? essential : Probe::kAll);
     for (size_t i = 0; i < std::min(trials.size(), most); ++i) {
-      if (i % probe.trials == 0) cases.emplace_back();
+      // One worker runs a case, so its compilations would wait for each other.
+      const bool compiles = space.compiles && i > 0 && !is_same_call(cases.back().back(), trials[i]);
+      if (i % probe.trials == 0 || compiles) cases.emplace_back();
       cases.back().push_back(std::move(trials[i]));
     }
     ++turn;

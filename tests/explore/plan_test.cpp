@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <map>
 #include <set>
 
 #include "explore/questions.hpp"
@@ -112,6 +113,17 @@ TEST(Plan, ReachesProductionSizesEvenForAKernelThatCompiles) {
   }
   EXPECT_EQ(probes_of(plans[0]), probes_of(plans[1]));
   EXPECT_LT(2 * plans[1].size(), plans[0].size());
+}
+
+TEST(Plan, EachCompilationIsACaseOfItsOwnAndServesAllValues) {
+  FakeRunner runner([](const Trial&) { return Observation{.compile_seconds = 6}; });
+  Report report;
+  std::map<std::string, size_t> longest;
+  for (const PlannedCase& planned : make_plan(space_of(runner, report), {}, 0))
+    longest[planned[0].probe] = std::max(longest[planned[0].probe], planned.size());
+  EXPECT_EQ(longest["far"], 1);
+  EXPECT_LE(longest["layout"], 2);
+  EXPECT_GT(longest["values"], 2);
 }
 
 TEST(Plan, ALoadedMachineDoesNotCutThatOfAPlugIn) {
