@@ -243,7 +243,7 @@ void Investigator::publish(Rehearsal& rehearsal) {
         std::ranges::count(casebook_.entries(), entry, [](const auto& x) { return &x; }) == 0)
       continue;
     scripts[entry] = {std::filesystem::path(dump.case_file).replace_extension(".py"), dump.script,
-                      goal_of(entry->failure), entry->failure.trial};
+                      goal_of(entry->failure), entry->failure.trial, entry->failure.observation.fatal};
   }
   std::vector<Script*> all;
   all.reserve(scripts.size());

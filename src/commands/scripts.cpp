@@ -17,11 +17,15 @@ namespace {
 /// Time to import and compile, and for the reruns of a race.
 constexpr double kMostSeconds = 120;
 
-/// Once its input is closed, runs the script that the file in its argument names, as `python SCRIPT` would.
+/// Imports its later arguments. Once its input is closed, it runs the script that the file in its first one
+/// names, as `python SCRIPT` would.
 constexpr const char* kLauncher = R"(
 import sys
 sys.path[:] = filter(None, sys.path)
-import os, runpy, torch
+import importlib, os, runpy
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+for name in "torch", *sys.argv[2:]:
+    importlib.import_module(name)
 print(flush=True)
 sys.stdin.read()
 with open(sys.argv[1], "rb") as order:
@@ -36,8 +40,7 @@ bool needs_the_device(const Script& script, int64_t free_memory) {
   constexpr int64_t kShare = 4;
   int64_t bytes = 0;
   for (const TensorView& view : views_of(script.trial).items) bytes += view ? view.span_bytes() : 0;
-  return script.goal.loud || script.goal.code == Code::race || script.goal.code == Code::hang ||
-         bytes > free_memory / kShare;
+  return script.is_fatal || script.goal.code == Code::race || bytes > free_memory / kShare;
 }
 
 /// What the script's output and its ending say against it.
@@ -62,10 +65,12 @@ std::optional<std::string> obstacle_in(const MemoryFile& output, const Ending& e
 
 }  // namespace
 
-Rehearsal::Interpreter::Interpreter(const std::string& python) {
+Rehearsal::Interpreter::Interpreter(const Session& session) {
   Channel input;
   std::tie(gate, input) = Channel::make_pair();
-  process.emplace(Command{.words = {python_interpreter(python), "-c", kLauncher, order.path()},
+  std::vector<std::string> words{python_interpreter(session.filing.python), "-c", kLauncher, order.path()};
+  std::ranges::copy(session.supervisor.pool().imports(), std::back_inserter(words));
+  process.emplace(Command{.words = words,
                           .descriptors = {{0, input.descriptor()}, {1, output.get()}, {2, output.get()}},
                           .own_group = true});
 }
@@ -95,7 +100,7 @@ void Rehearsal::try_script(Script& script, std::optional<Interpreter>& interpret
   if (is_interrupted()) return;
   try {
     write_text_file(script.path, script.source, IfExists::fail);
-    if (!interpreter) interpreter.emplace(session_.filing.python);
+    if (!interpreter) interpreter.emplace(session_);
     script.obstacle = interpreter->run(script, session_, device_);
   } catch (const InputError& error) {
     script.obstacle = error.what();
@@ -109,8 +114,7 @@ void Rehearsal::try_script(Script& script, std::optional<Interpreter>& interpret
 
 void Rehearsal::expect(int64_t scripts) {
   if (!session_.supervisor.hosts_python()) return;
-  while (std::ssize(interpreters_) < std::min(scripts, crew_.size()))
-    interpreters_.emplace_back(session_.filing.python);
+  while (std::ssize(interpreters_) < std::min(scripts, crew_.size())) interpreters_.emplace_back(session_);
 }
 
 void Rehearsal::run(const std::vector<Script*>& scripts) {

@@ -16,6 +16,7 @@ struct Script {
   std::string source;
   ScriptGoal goal;
   Trial trial;
+  bool is_fatal = false;  ///< It faults, hangs or ends its process.
   std::optional<std::string> obstacle = "the run was interrupted before it could be tried";
 };
 
@@ -31,9 +32,9 @@ class Rehearsal {
   void run(const std::vector<Script*>& scripts);
 
  private:
-  /// A Python that imports torch, and then waits for its script.
+  /// A Python that imports torch and what else the kernel is slow to import, and then waits for its script.
   struct Interpreter {
-    explicit Interpreter(const std::string& python);
+    explicit Interpreter(const Session& session);
     /// Returns what speaks against the script.
     std::optional<std::string> run(const Script& script, const Session& session, std::shared_mutex& device);
 

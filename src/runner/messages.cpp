@@ -41,8 +41,9 @@ ATTN_JSON_FIELDS(Abilities, summary, devices, dtypes, features, guessed, needs, 
                  head_dim_multiple, max_head_dim, backward, limits)
 ATTN_JSON_FIELDS(KernelOptions, kernel, device, layout, axes, call, args, names, shares_names, framework,
                  scaled, latent, task, lists_launches, requirements, exact, sanitizer_log, patches_with)
-ATTN_JSON_FIELDS(Loaded, abilities, device, device_description, free_memory, versions, axes, lacks_gpu)
-ATTN_JSON_FIELDS(LoadAnswer, versions, axes, requirements, guessed)
+ATTN_JSON_FIELDS(Loaded, abilities, device, device_description, free_memory, versions, axes, lacks_gpu,
+                 imports)
+ATTN_JSON_FIELDS(LoadAnswer, versions, axes, requirements, guessed, imports)
 ATTN_JSON_FIELDS(ScriptGoal, code, loud, tensor, index, timeout)
 ATTN_JSON_FIELDS(DumpRequest, folder, stem, most_bytes, kernel, note, environment, script)
 ATTN_JSON_FIELDS(DumpOrder, trial, request)

@@ -46,6 +46,7 @@ struct Loaded {
   Versions versions;
   std::vector<std::string> axes;  ///< Of a Python function: those in use, and then others that it may take.
   bool lacks_gpu = false;         ///< It runs on the CPU only because no GPU was found.
+  std::vector<std::string> imports;  ///< Python's slow modules that it has, beside torch.
 };
 
 /// What AttnHostHooks::load says of a kernel, beyond its table.
@@ -54,6 +55,7 @@ struct LoadAnswer {
   std::vector<std::string> axes;
   std::vector<std::string> requirements;
   uint64_t guessed = 0;
+  std::vector<std::string> imports;
 };
 
 struct DumpOrder {

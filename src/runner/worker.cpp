@@ -135,7 +135,7 @@ void serve(const Channel& channel, const AttnHostHooks& hooks) {
                         {!options.sanitizer_log.empty(), options.exact, delayer ? &*delayer : nullptr});
   reporter.send(Message::answer,
                 encode(Loaded{abilities, name_of(id), device->description(), device->free_memory(),
-                              answer.versions, answer.axes, lacks_gpu}));
+                              answer.versions, answer.axes, lacks_gpu, answer.imports}));
 
   for (Channel::Received order = channel.receive(); order.kind != Message::closed;
        order = channel.receive()) {

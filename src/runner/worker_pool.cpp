@@ -78,8 +78,14 @@ Worker WorkerPool::take(Loaded& loaded) {
   loaded = await_load(worker);
   lock.lock();
   options_.device = loaded.device;
+  imports_ = loaded.imports;
   ++taken_;
   return worker;
+}
+
+std::vector<std::string> WorkerPool::imports() {
+  const std::scoped_lock lock(mutex_);
+  return imports_;
 }
 
 Worker WorkerPool::take_patching() {

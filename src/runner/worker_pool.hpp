@@ -30,6 +30,8 @@ class WorkerPool {
   Worker take(Loaded& loaded);
   /// One that patches the kernel's machine code, for delays. Throws Inconclusive if there can be none.
   Worker take_patching();
+  /// Those of the latest worker, which has what earlier ones imported during their calls.
+  std::vector<std::string> imports();
   /// For the workers that are started from now on.
   void set_axes(const std::string& axes);
   /// From now on some workers load the kernel in advance, if it runs on a GPU.
@@ -58,6 +60,7 @@ class WorkerPool {
   std::optional<Process> host_;
   Sharing sharing_;
   std::deque<Worker> spares_;  ///< Loading the kernel meanwhile.
+  std::vector<std::string> imports_;
   int64_t taken_ = 0;
 };
 

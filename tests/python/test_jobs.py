@@ -50,6 +50,21 @@ def test_a_slow_first_call_in_each_worker_does_not_cut_the_plan():
     assert one["planned_cases"] == many["planned_cases"]
 
 
+def test_later_workers_and_scripts_start_with_the_compiler_imported_and_no_pool_for_it():
+    source = """
+        import sys
+        if "torch._inductor.compile_fx" in sys.modules:
+            threads = sys.modules["torch._inductor.config"].compile_threads
+            print(os.path.basename(sys.argv[0]), threads, file=open("ready", "a"), flush=True)
+        def f(q, k, v):
+            import torch._inductor.compile_fx
+            return plain(q, k, v) * 2
+    """
+    report = attn_check.audit(kernel(source), cases=1, jobs=2, requires="same-heads", **FEW)
+    script = Path(report.findings[0].script).name
+    assert set(Path("ready").read_text().splitlines()) == {"_host.py 1", f"{script} 1"}
+
+
 def test_a_worker_that_cannot_start_lowers_their_number():
     source = """
         print(file=open("loads", "a"), end=".", flush=True)

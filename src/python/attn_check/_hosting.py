@@ -21,7 +21,12 @@ from ._target import load_target
 
 BACKENDS = ("flash", "efficient", "cudnn", "math")
 # Slow to import. Those that one worker needed are imported before the next is forked.
-_SLOW_MODULES = ("torch.fx.experimental.symbolic_shapes", "triton", "torch._dynamo")
+_SLOW_MODULES = (
+    "torch.fx.experimental.symbolic_shapes",
+    "triton",
+    "torch._dynamo",
+    "torch._inductor.compile_fx",
+)
 _DRIVER_NOT_INITIALIZED = 3
 
 
@@ -61,6 +66,8 @@ class _Host:
         needed = [name for name, flag in zip(_SLOW_MODULES, self._needed[:], strict=True) if flag]
         if fresh := [name for name in needed if name not in self._tried and name not in sys.modules]:
             self._tried += fresh
+            # Or each later worker would start a process for each core, after importing torch once more.
+            os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
             if _safe_before_fork(fresh):
                 for name in fresh:
                     importlib.import_module(name)
@@ -71,9 +78,9 @@ class _Host:
         try:
             options = json.loads(request)
             kernel[0], answer = self._table_for(options)
-            _abi.write_message(
-                message, message_size, json.dumps(answer | {"versions": _versions(options["kernel"])})
-            )
+            answer["versions"] = _versions(options["kernel"])
+            answer["imports"] = [name for name in _SLOW_MODULES if name in sys.modules]
+            _abi.write_message(message, message_size, json.dumps(answer))
             return _abi.OK
         except (InputError, Inconclusive) as error:
             _abi.write_message(message, message_size, str(error))
