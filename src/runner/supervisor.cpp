@@ -175,16 +175,21 @@ Observation Supervisor::run(const Trial& trial) {
                                ? makes_room()
                                : lost_solitude && observation.passed() && !observation.finding;
   if (!was_crowded) return observation;
-  const double compiled = observation.compile_seconds;
-  observation = run_once(trial, lost_solitude);
-  observation.compile_seconds += compiled;
+  const Observation crowded = std::exchange(observation, run_once(trial, lost_solitude));
+  observation.compile_seconds += crowded.compile_seconds;
+  // Its allocator would keep the memory, and the helpers that found none would be dropped for good.
+  if (crowded.out_of_memory && hold_helpers_ && !observation.finding) {
+    vacate(seat());
+    pool_->settle();
+  }
   return observation;
 }
 
 bool Supervisor::makes_room() {
   if (hold_helpers_) hold_helpers_();
   patching_ = {};
-  if (!pool_->discard_all_but(plain_.worker ? plain_.worker->id : -1)) return false;
+  // A helper that is held or dropped discards its own worker.
+  if (!pool_->discard_all_but(plain_.worker ? plain_.worker->id : -1) && !hold_helpers_) return false;
   pool_->settle();
   return true;
 }

@@ -76,6 +76,25 @@ def test_a_worker_that_cannot_start_lowers_their_number():
     assert report.passed and Path("loads").stat().st_size > 2, str(report)
 
 
+def test_a_call_that_needs_all_the_memory_gets_it_and_gives_it_back():
+    source = """
+        print(os.getpid(), file=open("workers", "a"), flush=True)
+        def alive(name):
+            return sum(os.path.exists(f"/proc/{int(x)}") for x in open(name))
+        def f(q, k, v):
+            if q.shape[2] == 300:
+                if alive("workers") > 1:
+                    raise MemoryError
+                print(os.getpid(), file=open("holders", "a"), flush=True)
+            elif os.path.exists("holders"):
+                print(alive("holders"), file=open("afterwards", "a"), flush=True)
+            return plain(q, k, v)
+    """
+    flags = FEW | dict(probe="reference", requires="same-heads")
+    report = attn_check.audit(kernel(source), cases=80, jobs=4, **flags)
+    assert report.passed and set(Path("afterwards").read_text().split()) == {"0"}, str(report)
+
+
 @pytest.mark.parametrize(("fatal", "unforeseen"), [("x.data_ptr() % 16", 0), ("x.stride(3) > 1", 3)])
 def test_the_other_workers_stand_still_during_a_fault_that_can_be_foreseen(fatal, unforeseen):
     source = f"""
