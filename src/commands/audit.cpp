@@ -17,9 +17,10 @@ constexpr double kDefaultBudget = 60;
 constexpr double kSecondsToShrink = 3;
 constexpr double kSecondsForScripts = 8;
 constexpr int64_t kMostHangs = 3;
-/// Beyond the plan, so many cases for each helper are given out ahead, so that a slow one leaves no helper
-/// idle. More would crowd triage off the device.
-constexpr int64_t kCasesAhead = 4;
+/// Beyond the plan, so many cases for each helper are given out ahead, so that one that compiles leaves no
+/// helper idle. For a kernel that fails, as many would crowd triage off the device.
+constexpr int64_t kCasesAhead = 16;
+constexpr int64_t kCasesAheadOfTriage = 4;
 
 int64_t helpers_for(const Supervisor& supervisor, const AuditOptions& options) {
   const int64_t jobs = options.jobs.value_or(default_jobs(supervisor) / options.devices);
@@ -214,9 +215,11 @@ class Audit {
     for (int64_t number = options_.shard.index; exists(number) && goes_on(number); number += step) {
       const bool has_time = is_due(number) || seconds_left() > 0;
       if (!has_time) crew_.recall();
+      const int64_t most_given =
+          crew_.size() * (investigator_.has_failed() ? kCasesAheadOfTriage : kCasesAhead);
       for (int64_t next = number + step * std::ssize(given);
            has_time && crew_.size() > 0 && exists(next) &&
-           (next < planned() || (seconds_left() > 0 && std::ssize(given) < kCasesAhead * crew_.size()));
+           (next < planned() || (seconds_left() > 0 && std::ssize(given) < most_given));
            next += step)
         given.push_back(give_out(next));
       if (!has_time && given.empty()) return;
@@ -225,7 +228,8 @@ class Audit {
       // When time is up, what the helpers have finished still counts.
       if (ahead.ticket && crew_.collect(ahead.ticket, is_due(number) ? HUGE_VAL : seconds_left())) {
         for (const Examined& examined : *ahead.trials) {
-          if (!stops_at_error()) investigator_.run(examined.trial, number, spares_workers(number), &examined);
+          if (!stops_at_error() && (has_time || examined.observation || number < planned()))
+            investigator_.run(examined.trial, number, spares_workers(number), &examined);
         }
       } else if (is_due(number) || seconds_left() > 0) {
         const auto run = [&](const Trial& trial) {
