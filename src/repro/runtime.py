@@ -432,9 +432,8 @@ def reference(case: Case, t: Tensors, i: int, g: int, heads: slice, keep: Tensor
             own = own if name == call.sink else own + e * gap.abs()
             parts.setdefault("d" + name, []).append(torch.stack([term, own]))
         ds = p * gap * slope * call.scale
-        error = (e * gap.abs() + p * (dout.abs() @ v.T.abs()) * dot_error(v)) * abs(
-            call.scale
-        ) * slope.abs().clamp(min=1) + ds.abs().clamp(max=tiny)
+        error = e * gap.abs() + p * (dout.abs() @ v.T.abs()) * dot_error(v)
+        error = error * abs(call.scale) * slope.abs().clamp(min=1) + ds.abs().clamp(max=tiny)
         dq = product(ds, error, k)
         dq[1] += 3 * gap_error * (p * slope @ k * call.scale).abs()
         parts["dq"].append(dq)
