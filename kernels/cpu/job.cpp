@@ -61,7 +61,9 @@ Head Job::head(int64_t sequence, int64_t head) const {
   if (call.slot_lists != nullptr) result.keys.length = std::ssize(slots[sequence]);
   const int64_t kv_len = result.keys.length;
   result.diagonal = band.diagonal(result.queries.length, kv_len);
-  if (call.diagonal != nullptr && !has(Defect::diagonal_ignored)) result.diagonal = *call.diagonal;
+  // The band must hold every listed slot.
+  if (call.diagonal != nullptr && call.slot_lists == nullptr && !has(Defect::diagonal_ignored))
+    result.diagonal = *call.diagonal;
   result.key_end = kv_len;
   if (has(Defect::drop_tail) && kv_len > kTile) result.key_end = kv_len / kTile * kTile;
   if (has(Defect::attend_padding)) result.key_end = padded(kv_len, kTile);

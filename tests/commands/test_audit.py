@@ -17,6 +17,13 @@ def test_a_default_audit_of_the_healthy_kernel_finishes_its_plan_and_is_clean(re
     assert not (tmp_path / "attn-check-out").exists()
 
 
+@pytest.mark.parametrize("diagonal", [-900, 816])
+def test_a_far_diagonal_hides_no_listed_slot_from_the_healthy_kernel(report_of, diagonal):
+    call = ["--shape", "2,2,1,16", "--kv-len", 40, "--slot-lists", f"--diagonal={diagonal}"]
+    report = report_of("check", "--kernel", "cpu", *call, "--probe", "reference")
+    assert (report["exit"], report["codes"]) == (0, [])
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("kernel", ["cuda", "hopper", "ring"])
 def test_the_healthy_gpu_kernels_are_clean(report_of, kernel):
