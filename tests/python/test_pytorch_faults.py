@@ -10,7 +10,7 @@ import pytest
 import torch
 
 # The code, and a pattern for the headline.
-MISALIGNED = ("misaligned", "takes q, k(,| and) v .* and then faults")
+MISALIGNED = ("misaligned", "takes q, k and v .* and then faults")
 MISALIGNED_DOUT = ("misaligned", "takes dout .* faults in the backward pass")
 NEGATIVE_SCALE = ("non-finite-output", "out .* a negative scale")
 FAULTS = {
@@ -29,7 +29,8 @@ FAULTS = {
         ("index-overflow", "into k and v .* answers wrongly"),
         ("crash", "signal 8 .* an empty sequence or batch"),
         ("launch-failed", "65,536 heads"),
-        MISALIGNED,
+        # Random search may find that a misaligned bias faults too.
+        ("misaligned", "takes (q, k and v|q, k, v and bias) .* and then faults"),
     ],
     "cudnn": [
         ("non-finite-output", "a bias wider than Q"),
