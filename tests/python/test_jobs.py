@@ -50,7 +50,13 @@ def test_a_slow_first_call_in_each_worker_does_not_cut_the_plan():
     assert one["planned_cases"] == many["planned_cases"]
 
 
-def test_later_workers_and_scripts_start_with_the_compiler_imported_and_no_pool_for_it():
+@pytest.fixture
+def stand_in_card(build_folder, monkeypatch):
+    folders = [str(build_folder / "tests" / name) for name in ("fake-driver", "fake-nvml")]
+    monkeypatch.setenv("LD_LIBRARY_PATH", ":".join(folders), prepend=":")
+
+
+def test_later_workers_and_scripts_start_with_the_compiler_imported_and_no_pool_for_it(stand_in_card):
     source = """
         import sys
         if "torch._inductor.compile_fx" in sys.modules:
@@ -63,6 +69,23 @@ def test_later_workers_and_scripts_start_with_the_compiler_imported_and_no_pool_
     report = attn_check.audit(kernel(source), cases=1, jobs=2, requires="same-heads", **FEW)
     script = Path(report.findings[0].script).name
     assert set(Path("ready").read_text().splitlines()) == {"_host.py 1", f"{script} 1"}
+
+
+def test_no_worker_is_forked_after_an_import_that_starts_the_driver(stand_in_card, monkeypatch):
+    Path("site").mkdir()
+    Path("site/triton.py").write_text("import ctypes\nctypes.CDLL('libcuda.so.1').cuInit(0)")
+    monkeypatch.setenv("PYTHONPATH", str(Path("site").resolve()), prepend=":")
+    source = """
+        import sys
+        slow = {"torch.fx.experimental.symbolic_shapes", "triton"}
+        print(*slow & sys.modules.keys(), file=open("ready", "a"), flush=True)
+        def f(q, k, v):
+            for name in slow:
+                __import__(name)
+            return plain(q, k, v)
+    """
+    assert not attn_check.audit(kernel(source), cases=1, jobs=2, requires="same-heads", **FEW).findings
+    assert set(Path("ready").read_text().split()) == {"torch.fx.experimental.symbolic_shapes"}
 
 
 def test_a_worker_that_cannot_start_lowers_their_number():

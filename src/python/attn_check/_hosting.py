@@ -28,6 +28,7 @@ _SLOW_MODULES = (
     "torch._inductor.compile_fx",
 )
 _DRIVER_NOT_INITIALIZED = 3
+_ASKS_NVML = "PYTORCH_NVML_BASED_CUDA_CHECK"
 
 
 def _fork() -> int:
@@ -38,20 +39,37 @@ def _fork() -> int:
     return -1
 
 
-def _safe_before_fork(modules: list[str]) -> bool:
-    """Tries the imports in a child, since no fork of a process that has started the driver can use a GPU."""
+def _has_started_the_driver() -> bool:
+    with contextlib.suppress(OSError):  # There is no driver.
+        status: int = ctypes.CDLL("libcuda.so.1").cuDeviceGetCount(ctypes.byref(ctypes.c_int()))
+        return status != _DRIVER_NOT_INITIALIZED
+    return False
+
+
+def _safe_before_fork(modules: list[str]) -> list[str]:
+    """Those before the first that starts the driver, after which no fork can use a GPU. A child tries."""
     if (child := _fork()) != 0:
-        return child > 0 and os.waitpid(child, 0)[1] == 0
-    safe = False
+        return modules[: os.WEXITSTATUS(os.waitpid(child, 0)[1])] if child > 0 else []
+    safe = 0
     try:
         for name in modules:
             importlib.import_module(name)
-        safe = True
-        with contextlib.suppress(OSError):  # There is no driver.
-            status = ctypes.CDLL("libcuda.so.1").cuDeviceGetCount(ctypes.byref(ctypes.c_int()))
-            safe = status == _DRIVER_NOT_INITIALIZED
+            if _has_started_the_driver():
+                break
+            safe += 1
     finally:
-        os._exit(0 if safe else 1)
+        os._exit(safe)
+
+
+def _import_for_all_workers(modules: list[str]) -> None:
+    # Or each later worker would start a process for each core, after importing torch once more.
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+    # Inductor asks at its import whether there is a GPU. NVML can tell without starting the driver.
+    usual = os.environ.get(_ASKS_NVML, "0")
+    os.environ[_ASKS_NVML] = "1"
+    for name in _safe_before_fork(modules):
+        importlib.import_module(name)
+    os.environ[_ASKS_NVML] = usual
 
 
 class _Host:
@@ -66,11 +84,7 @@ class _Host:
         needed = [name for name, flag in zip(_SLOW_MODULES, self._needed[:], strict=True) if flag]
         if fresh := [name for name in needed if name not in self._tried and name not in sys.modules]:
             self._tried += fresh
-            # Or each later worker would start a process for each core, after importing torch once more.
-            os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
-            if _safe_before_fork(fresh):
-                for name in fresh:
-                    importlib.import_module(name)
+            _import_for_all_workers(fresh)
         gc.freeze()  # A collection in the worker would copy every page that holds an object.
         return _fork()
 
