@@ -22,6 +22,12 @@ def own_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("ATTN_CHECK_CACHE", os.environ.get("ATTN_CHECK_CACHE", str(BUILD / "adapters")))
 
 
+@pytest.fixture(autouse=True)
+def no_earlier_compilations(monkeypatch):
+    """Another test in this process may have compiled FlexAttention."""
+    monkeypatch.setattr("attn_check._flex_watch._came_first", lambda: False)
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param

@@ -71,9 +71,7 @@ def test_variable_length_verifies(window):
     with attn_check.capture(verify=1) as run:
         out = varlen_attn(*inputs(946, 4, 64), offsets, offsets, 514, 514, window_size=window)
         out.backward(torch.randn_like(out))
-    # Another test in this process may have compiled FlexAttention.
-    assumed = [sentence for sentence in run.report.assumed if "FlexAttention" not in sentence]
-    assert (run.report.findings, assumed, run.report.coverage["counts"]["verified"]) == ([], [], 2)
+    assert (run.report.findings, run.report.assumed, run.report.coverage["counts"]["verified"]) == ([], [], 2)
 
 
 @pytest.mark.parametrize("backend", ["flash", "efficient"])

@@ -16,8 +16,9 @@ def assert_passes(report, backward):
 
 
 def test_the_c_plugin_builds_against_an_installed_tree(examples, build_folder):
-    if not (build_folder / "cmake_install.cmake").exists():
-        pytest.skip("the programs were copied here without CMake's files")
+    script = build_folder / "cmake_install.cmake"
+    if not script.exists() or f'"{build_folder}/' not in script.read_text():
+        pytest.skip("the build was made in another folder, which CMake's files name")
     prefix = Path("prefix").resolve()
     for arguments in (
         ["--install", build_folder, "--prefix", prefix],
