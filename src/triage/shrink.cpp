@@ -53,6 +53,11 @@ class Shrinker {
 
   /// Leaves a quarter of the time for `explain`.
   void reduce() {
+    if (strikes_by_chance()) {
+      std::erase_if(failure_.needs, [](Trait trait) {
+        return rule_of(trait).kind == TraitRule::Kind::size && rule_of(trait).reach == Reach::ordinary;
+      });
+    }
     for (bool progress = true; progress;) {
       progress = false;
       for (const Dimension dimension : {batch, kv_heads, group, window, length, q_len, kv_len, head_dim})
@@ -67,7 +72,7 @@ class Shrinker {
       if (lone && size_along(first_, dimension) > 1) failure_.irrelevant_sizes.push_back(dimension);
     }
     // A slight error, or a statistic, passes in a smaller case for want of evidence.
-    if (failure_.is_slight() || failure_.symptom().code == Code::bad_dropout) return;
+    if (failure_.is_slight() || failure_.symptom().code == Code::bad_dropout || strikes_by_chance()) return;
     // A stride shows only along an axis of more than one element.
     const int64_t least = failure_.culprits.empty() ? 2 : 3;
     for (const Dimension dimension : {batch, kv_heads, group}) explain_count(dimension, least);
@@ -87,6 +92,21 @@ class Shrinker {
     // Compiling is free, up to a point.
     const double compiling = std::min(lab_.runner().compile_seconds() - compiled_before_, 2 * seconds_);
     return watch_.seconds() - compiling < share * seconds_;
+  }
+
+  /// Whether only some draws of its unusual values fail. A size then changes the odds, and proves nothing.
+  bool strikes_by_chance() {
+    constexpr int kDraws = 3;
+    const bool of_values = failure_.is_needed(Trait::logit_values) || failure_.is_needed(Trait::value_values);
+    if (!of_values || failure_.symptom().manner != Manner::values || failure_.trial.subject.source)
+      return false;
+    Trial other = failure_.trial;
+    for (int draw = 0; draw < kDraws && has_time(1); ++draw) {
+      ++other.subject.recipe.seed;
+      if (Failure scratch = failure_; lab_.attempt(scratch, other, Likeness::loose) == Attempt::gone)
+        return true;
+    }
+    return false;
   }
 
   /// A few wrong numbers fit many causes, and a mask of a few keys shows no shape.

@@ -37,6 +37,21 @@ TEST(Triage, ReachFollowsTheMildestValuesThatFail) {
   }
 }
 
+TEST(Triage, ASizeIsNoTriggerWhereItOnlyChangesTheOddsOfARareValue) {
+  const auto headline_if = [](uint64_t one_seed_in) {
+    const auto kernel = [&](const Trial& t) {
+      const Recipe& recipe = t.subject.recipe;
+      const bool strikes = shapes_values(recipe) && recipe.seed % one_seed_in == 0;
+      return strikes && t.problem().heads > 1 && t.problem().kv_len % 128 != 0 ? wrong(1) : passing();
+    };
+    return findings_of(kernel, {with_values(Family::outliers, 20)}).at(0).message;
+  };
+  EXPECT_EQ(headline_if(5), "out is wrong, with rare outliers 20 times as large");
+  EXPECT_EQ(headline_if(1),
+            "out is wrong, with rare outliers 20 times as large, more than one KV head and kv-len not a "
+            "multiple of 128");
+}
+
 TEST(Triage, AnExtremeValueIsOneFaultWhateverElseBringsItOut) {
   const auto kernel = [](const Trial& t) {
     const Problem& p = t.problem();
