@@ -86,7 +86,7 @@ const char* fault_of(Trait blamed) {
     case Trait::same_objects:
       return "the result depends on an earlier call";
     case Trait::interleaved:
-      return "the result depends on another call between its two passes";
+      return "another call after its forward pass changes the result";
     case Trait::side_stream:
       return "the kernel's work is not ordered on the stream that it was given";
     case Trait::unmapped_gaps:
@@ -200,8 +200,9 @@ void word_trigger(Finding& finding, const Trial& trial, const Trigger& trigger, 
     finding.notes.push_back(
         {"also",
          fmt::format("a plug-in's {} are guarded with that tensor, and may be what it reaches", others)});
-  if (const auto conditions = conditions_of(trial, trigger, true); !conditions.empty())
-    finding.message += ", with " + listed(conditions);
+  std::vector<std::string> conditions = conditions_of(trial, trigger, true);
+  if (finding.code == Code::nan_swallowed) std::erase(conditions, name_in_words(Trait::nan_input));
+  if (!conditions.empty()) finding.message += ", with " + listed(conditions);
   if (const std::string line = needs_line(trial, trigger); !line.empty())
     finding.notes.push_back({"needs", line});
   if (trial.earlier.size() == 1)

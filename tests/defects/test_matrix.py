@@ -25,7 +25,7 @@ ON_CPU = {
     "max-starts-at-zero": ("non-finite-output", "logits near -120"),
     "masked-row-nan": ("non-finite-output", "sees no key"),
     "fp16-accumulator": ("low-precision mismatch non-finite-output", "V and dO of size 0.0001"),
-    "nan-swallowed": ("nan-swallowed", "does not reach out"),
+    "nan-swallowed": ("nan-swallowed", "does not reach out\n"),
     "q-scaled-16": ("low-precision", "scale"),
     "truncate": ("low-precision", "toward zero"),
     "read-past-end": ("out-of-bounds", "past the end of k"),
