@@ -30,7 +30,7 @@ WorkerPool::~WorkerPool() {
   discard_all_but(-1);
   control_ = Channel();
   // It waits for its workers, so that none outlives the command. They are killed already.
-  host_->wait_for(taken_ > 0 && !is_interrupted() ? 5 : 0);
+  if (taken_ > 0) host_->wait_for(is_interrupted() ? 1 : 5);
 }
 
 int WorkerPool::ask(Message kind, const std::string& body, const Channel* enclosed) {
