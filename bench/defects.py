@@ -14,7 +14,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 
-from harness import BUILD
+from harness import BUILD, planned_cases
 
 import torch
 
@@ -136,10 +136,10 @@ def test_in_a_child(name: str, examples: list[Example]) -> set[tuple[str, int, s
     return ours.recv() if ours.poll() else {("allclose", -1, ""), ("naive", -1, "")}
 
 
-def audit(name: str) -> str:
+def audit(name: str, cases: int) -> str:
     """The findings of the whole plan, and the seconds until the first error was announced."""
     with tempfile.TemporaryDirectory() as folder:
-        words = [PROGRAM, "audit", "--kernel", name, "--cases", "500", "--json", "report.json"]
+        words = [PROGRAM, "audit", "--kernel", name, "--cases", str(cases), "--json", "report.json"]
         start, found = time.perf_counter(), ""
         with subprocess.Popen(words, cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as run:
             for line in run.stderr or ():
@@ -160,12 +160,7 @@ def main() -> None:
     print("# Planted defects\ndefect | audit | allclose(1e-2) | twice the naive error", flush=True)
     chosen = [name for name in names if name.startswith(tuple(sys.argv[1:]) or "")]
     for library, defects in itertools.groupby(chosen, lambda name: name.partition("+")[0]):
-        if (
-            subprocess.run(
-                [PROGRAM, "check", "--kernel", library, "--probe", "reference"], capture_output=True
-            ).returncode
-            == 3
-        ):
+        if not (cases := planned_cases("--kernel", library)):
             print(f"{library} | skipped: no GPU for it", flush=True)
             continue
         # Where a rule fails the healthy kernel too, it tells nothing.
@@ -177,7 +172,7 @@ def main() -> None:
         for name in defects:
             rules = {rule for rule, _, _ in test_in_a_child(name, examples) - healthy}
             cells = ["caught" if rule in rules else "missed" for rule in ("allclose", "naive")]
-            print(" | ".join([name, audit(name), *cells]), flush=True)
+            print(" | ".join([name, audit(name, cases), *cells]), flush=True)
 
 
 if __name__ == "__main__":

@@ -41,6 +41,11 @@ def report_of(*words: str) -> tuple[Any, float]:
         return json.loads(done.stdout), time.perf_counter() - start
 
 
+def planned_cases(*flags: str) -> int:
+    """The size of an audit's plan, or 0 if the kernel cannot run here."""
+    return int(report_of("audit", *flags, "--cases", "1")[0]["coverage"]["planned_cases"])
+
+
 def median_seconds(work: Callable[[], object], repeats: int = 5, warm_ups: int = 1) -> float:
     """Wall-clock time of one call, with the GPU idle before it and after it."""
 

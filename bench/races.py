@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from harness import has_gpu, print_header, print_row, report_of
+from harness import has_gpu, planned_cases, print_header, print_row, report_of
 
 ROOT = Path(__file__).resolve().parents[1]
 DEFAULT_BUDGET = 60
@@ -67,9 +67,9 @@ def delay_healthy() -> None:
 def time_plans() -> None:
     """A default audit searches until its budget ends, so only the probe that has delays is timed."""
     for kernel in ("cuda", "torch:flash"):
-        words = ["audit", "--kernel", kernel, "--probe", "race", "--cases"]
-        planned = str(report_of(*words, "1")[0]["coverage"]["planned_cases"])
-        ours, peer = (report_of(*words, planned, *flags)[1] for flags in ([], ["--no-delays"]))
+        chosen = ["--kernel", kernel, "--probe", "race"]
+        words = ["audit", *chosen, "--cases", str(planned_cases(*chosen))]
+        ours, peer = (report_of(*words, *flags)[1] for flags in ([], ["--no-delays"]))
         added = (ours - peer) / max(peer, DEFAULT_BUDGET)
         cells = [f"{ours:.1f} s", f"{peer:.1f} s", f"{added:+.0%} of a default audit", "under 20%"]
         print_row(f"the race probe's plan for {kernel}", *cells, added < 0.2)
