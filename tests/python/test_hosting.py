@@ -21,7 +21,11 @@ def test_back_ends_pass_ordinary_cases(backend, device):
     # cuDNN compiles for about a second for each case.
     few = dict(cases=2, head_dim=64, dtype="bf16", backward=True) if backend == "cudnn" else dict(cases=20)
     report = attn_check.audit(f"torch:{backend}", probe="reference", device=device, **few)
-    assert report.passed, str(report)
+    # Efficient leaves the hidden tiles of dbias unwritten. Without poison, that shows only by chance.
+    shows_unwritten_dbias = backend == "efficient" and [
+        (finding.code, finding.tensor) for finding in report.findings if finding.severity == "error"
+    ] == [("stale-read", "dbias")]
+    assert report.passed or shows_unwritten_dbias, str(report)
     assert report.coverage["forward"]["judged"] > 0 and report.coverage["backward"]["judged"] > 0
 
 
