@@ -20,6 +20,8 @@ from harness import BUILD, has_gpu
 PROGRAM = BUILD.resolve() / "bin" / "attn-check"
 TOOLS = ("memcheck", "racecheck", "initcheck", "synccheck")
 CASES = 12
+# The last is the audit's own exit code.
+NO_REPORTS = ("", "COMPUTE-SANITIZER", "Target application returned an error")
 
 
 def gpu_kernels() -> list[str]:
@@ -31,7 +33,7 @@ def gpu_kernels() -> list[str]:
 def first_report(output: Iterable[str]) -> str:
     for line in output:
         text = line.removeprefix("=========").strip()
-        if line.startswith("=========") and text not in ("", "COMPUTE-SANITIZER"):
+        if line.startswith("=========") and text not in NO_REPORTS:
             return "-" if re.search(r"SUMMARY: 0 (errors|hazards)", text) else text[:60]
     return "the sanitizer gave no summary"
 
