@@ -18,7 +18,7 @@ constexpr double kSecondsToShrink = 3;
 constexpr double kSecondsForScripts = 8;
 constexpr int64_t kMostHangs = 3;
 /// Beyond the plan, so many cases for each helper are given out ahead, so that one that compiles leaves no
-/// helper idle. For a kernel that fails, as many would crowd triage off the device.
+/// helper idle. Until a kernel has passed its plan, as many would crowd the plan and triage off the device.
 constexpr int64_t kCasesAhead = 16;
 constexpr int64_t kCasesAheadOfTriage = 4;
 
@@ -215,8 +215,8 @@ class Audit {
     for (int64_t number = options_.shard.index; exists(number) && goes_on(number); number += step) {
       const bool has_time = is_due(number) || seconds_left() > 0;
       if (!has_time) crew_.recall();
-      const int64_t most_given =
-          crew_.size() * (investigator_.has_failed() ? kCasesAheadOfTriage : kCasesAhead);
+      const bool has_passed_plan = number >= planned() && !investigator_.has_failed();
+      const int64_t most_given = crew_.size() * (has_passed_plan ? kCasesAhead : kCasesAheadOfTriage);
       for (int64_t next = number + step * std::ssize(given);
            has_time && crew_.size() > 0 && exists(next) &&
            (next < planned() || (seconds_left() > 0 && std::ssize(given) < most_given));

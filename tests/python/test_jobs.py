@@ -38,6 +38,24 @@ def test_findings_do_not_depend_on_the_number_of_workers():
     assert all(x.script for x in [*one.findings, *three.findings]), str(three)
 
 
+def test_random_cases_do_not_run_far_ahead_of_a_plan_that_is_held_up():
+    source = """
+        import shutil, time
+        def f(q, k, v):
+            print(*q.shape, *k.shape, file=open("calls", "a"), flush=True)
+            if q.shape[2] == k.shape[2] == 2 and not os.path.exists("meanwhile"):
+                time.sleep(3)
+                shutil.copy("calls", "meanwhile")
+            return plain(q, k, v)
+    """
+    flags = FEW | dict(probe="reference", requires="same-heads")
+    planned = attn_check.audit(kernel(source), cases=60, jobs=2, **flags).coverage["planned_cases"]
+    every, meanwhile = (set(Path(name).read_text().splitlines()) for name in ("calls", "meanwhile"))
+    Path("calls").unlink()
+    attn_check.audit(kernel(source), cases=planned, jobs=1, **flags)
+    assert meanwhile <= set(Path("calls").read_text().splitlines()) < every
+
+
 def test_a_slow_first_call_in_each_worker_does_not_cut_the_plan():
     Path("slow_to_import.py").write_text("import time\ntime.sleep(2)")
     source = """
