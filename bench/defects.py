@@ -54,7 +54,7 @@ class Example:
         self.naive_error = {name: (naive[name] - self.exact[name]).abs().max() for name in RESULTS}
 
     def run(self, kernel: _abi.Kernel, device: str) -> Tensors:
-        """Calls the kernel as a test would: on fresh contiguous tensors, with nothing around them."""
+        """Calls the kernel as a test would: on fresh contiguous tensors. A refused call has no results."""
         tensors = {name: tensor.to(device, copy=True) for name, tensor in self.inputs.items()}
         tensors |= {name: torch.empty_like(tensors[like]) for name, like in zip(RESULTS, "qqkv", strict=True)}
         tensors["lse"] = torch.empty((*tensors["q"].shape[:3], 1), device=device)
@@ -100,7 +100,10 @@ class Example:
             )
             workspace = torch.empty(call.workspace_size, dtype=torch.uint8, device=device)
             call.workspace = workspace.data_ptr()
-            if function(kernel.self, call) != _abi.OK:
+            status = function(kernel.self, call)
+            if status == _abi.REFUSED:
+                return {}
+            if status != _abi.OK:
                 raise RuntimeError(message.value.decode())
         return {name: tensors[name].cpu().double() for name in (RESULTS if kernel.backward else RESULTS[:1])}
 
